@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Overrides for train and the milestones: make train ARGS="model=simple_cnn seed=1"
+ARGS ?=
+
+.PHONY: train test lint install milestones
+
+train: .venv/.installed
+	$(BIN)/python train.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal -q
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+
+milestones: .venv/.installed
+	$(BIN)/classlab milestones $(ARGS)
+
+milestone-%: .venv/.installed
+	$(BIN)/classlab milestones $* $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[$*]"
+	touch $@ .venv/.installed

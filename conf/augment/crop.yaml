@@ -1,0 +1,2 @@
+hflip: 0.5
+crop_area: 0.6

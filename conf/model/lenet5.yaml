@@ -1,0 +1,3 @@
+_target_: classlab.models.small.LeNet
+name: lenet5
+widths: [16, 32]

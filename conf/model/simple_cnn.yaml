@@ -1,0 +1,2 @@
+_target_: classlab.models.small.SimpleCNN
+name: simple_cnn

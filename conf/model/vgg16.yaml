@@ -1,0 +1,3 @@
+defaults: [timm, _self_]
+
+name: vgg16.tv_in1k  # torchvision's ImageNet weights

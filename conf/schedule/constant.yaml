@@ -1,0 +1,1 @@
+_target_: classlab.training.schedules.constant

@@ -1,0 +1,2 @@
+_target_: classlab.training.schedules.linear
+warmup: 0.05

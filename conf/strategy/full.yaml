@@ -1,0 +1,2 @@
+# Train everything.
+head_share: 0.0

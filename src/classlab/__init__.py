@@ -1,0 +1,1 @@
+"""Train image classifiers fast, with numbers that you can trust."""

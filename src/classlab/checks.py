@@ -1,0 +1,84 @@
+"""Refusals that come before any work: senseless combinations, and arguments that a target would reject."""
+
+import inspect
+import typing
+from typing import Any
+
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
+
+from classlab.errors import ClasslabError, first_line
+from classlab.recipe import Component, Recipe, unknown_setting
+
+
+def check_recipe(recipe: Recipe) -> None:
+    _check_combinations(recipe)  # first, because it needs no slow import
+    for name, component in recipe.components().items():
+        _check_arguments(name, component, recipe)
+    _check_against_libraries(recipe)
+
+
+def _check_combinations(recipe: Recipe) -> None:
+    strategy, trainer, data = recipe.strategy, recipe.trainer, recipe.data
+    refusals = {
+        f"This strategy would freeze the random weights of {recipe.model.name}. Use strategy=full, "
+        "a pretrained model such as model=resnet18, or model.weights=RUN_DIR.": (
+            (strategy.head_share or strategy.freeze) and not recipe.model.starts_trained
+        ),
+        "This strategy has two stages. Set trainer.epochs to 2 or more.": (
+            0 < strategy.head_share < 1 and trainer.epochs < 2
+        ),
+        "trainer.keep=loss chooses on validation images. Set data.val_fraction above 0.": (
+            trainer.keep == "loss" and data.val_fraction == 0
+        ),
+        "augment.alternate_flips mirrors half of the images. Set augment.hflip=0.5.": (
+            recipe.augment.alternate_flips and recipe.augment.hflip != 0.5
+        ),
+        "model.min_size is above model.max_size. Change one, or set data.image_size.": (
+            recipe.model.min_size > recipe.model.max_size and not data.image_size
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies:
+            raise ClasslabError(message)
+
+
+def _check_arguments(section: str, component: Component, recipe: Recipe) -> None:
+    function = component.function()
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    try:
+        hints = typing.get_type_hints(function.__init__ if inspect.isclass(function) else function, include_extras=True)
+    except NameError:  # annotations that exist only for type checkers
+        hints = {}
+    for name, value in component.arguments.items():
+        if name not in parameters and not takes_any:
+            config = recipe.to_dict()
+            raise unknown_setting(f"{section}.{name}", config | {section: dict.fromkeys(parameters) | config[section]})
+        try:
+            if value is not None:
+                TypeAdapter(hints.get(name, Any), config={"arbitrary_types_allowed": True}).validate_python(value)
+        except ValidationError as error:
+            raise ClasslabError(f"{section}.{name}={value} is not valid. {error.errors()[0]['msg']}.") from None
+        except PydanticSchemaGenerationError:
+            pass  # a type that only the target itself can judge
+
+
+def _check_against_libraries(recipe: Recipe) -> None:
+    import torch
+
+    from classlab.models.pretrained import timm_backbone, timm_config
+    from classlab.models.store import model_file
+
+    model, data = recipe.model, recipe.data
+    if model.weights:
+        model_file(model.weights)
+    elif model.pretrained and not model.takes("pretrained"):
+        raise ClasslabError(f"{model.name} has no pretrained weights. Try model=resnet18, or model.weights=RUN_DIR.")
+    if model.function() is timm_backbone:
+        timm_config(model.name)
+    if data.path and not data.takes("path"):
+        raise ClasslabError(f"data={data.name} does not read data.path. Add data=folder or data=csv.")
+    try:
+        recipe.optimizer.call([torch.zeros(1, requires_grad=True)], lr=recipe.optimizer.lr)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ClasslabError(f"The optimizer's settings are not valid: {first_line(error)}.") from None

@@ -1,0 +1,120 @@
+"""From overrides on the command line to a checked recipe, through Hydra."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from classlab.errors import ClasslabError, did_you_mean, first_line
+from classlab.files import CONF
+from classlab.recipe import Recipe, flatten, unknown_setting
+from classlab.run import Run
+from classlab.trust import require_trusted
+
+GROUPS = ("model", "data", "augment", "optimizer", "schedule", "strategy", "logger", "experiment")
+PATH_KEYS = ("resume", "data.path", "data.root", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
+
+
+def to_recipe(config: DictConfig) -> Recipe:
+    settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    try:
+        return Recipe.parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
+    except MissingMandatoryValue as error:
+        raise ClasslabError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from None
+
+
+def _label(*, _root_: DictConfig) -> str:
+    recipe = to_recipe(_root_)
+    return re.sub(r"[^\w-]+", "-", f"{recipe.model.name.partition('.')[0]}_{recipe.data.name}")
+
+
+OmegaConf.register_new_resolver("label", _label, replace=True)
+OmegaConf.register_new_resolver("job_id", lambda *, _root_: to_recipe(_root_).identity(), replace=True)
+OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cache=True, replace=True)
+
+
+def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:
+    """Let a path be typed as it is. Hydra's grammar would trip on brackets, commas and most of the world's letters."""
+
+    def quoted(override: str) -> str:
+        key, _, value = override.partition("=")
+        if key not in PATH_KEYS or re.fullmatch(r"[\w/.-]*|['\"].*|.*\$\{.*", value, re.ASCII):
+            return override
+        paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
+        return f"{key}=" + ",".join('"{}"'.format(path.rstrip("\\").replace('"', '\\"')) for path in paths)
+
+    return [quoted(override) for override in overrides]
+
+
+def compose_config(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> DictConfig:
+    """The whole config, with Hydra's own part."""
+    with plain_errors(overrides, config_dirs):
+        config = _compose(overrides, config_dirs)
+    HydraConfig.instance().set_config(config)
+    return config
+
+
+def resumed_recipe(run: Run, overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> Recipe:
+    """The stored recipe with what the user has typed now on top, so that a change is noticed, not ignored."""
+    stored = run.recipe()
+    for name, component in stored.components().items():
+        require_trusted(name, component, config_dirs)
+    with plain_errors(overrides, config_dirs):
+        typed = OverridesParser.create().parse_overrides(list(overrides))
+    if {override.key_or_group for override in typed} & (set(GROUPS) - {"logger"}):
+        return to_recipe(compose_config(overrides, config_dirs))  # a whole command, with resume= added
+    config: dict[str, Any] = stored.to_dict()
+    config["data"]["root"] = os.environ.get("CLASSLAB_DATA", stored.data.root)
+    for override in typed:
+        key = override.key_or_group
+        section, _, name = key.rpartition(".")
+        if key == "logger":
+            config[key] = to_recipe(compose_config([str(override.input_line)], config_dirs)).logger.model_dump()
+        elif key in dict(flatten(config)):
+            config.get(section, config)[name] = override.value()
+        elif not key.startswith("hydra"):
+            raise unknown_setting(key, config)
+    return Recipe.parse(config)
+
+
+@contextmanager
+def plain_errors(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Iterator[None]:
+    """Reword Hydra's errors, which are long and advise adding a mistyped key with +."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+            group, _, option = error.missing_cfg_file.rpartition("/")
+            raise ClasslabError(f"There is no {group}={option}. {did_you_mean(option, error.options)}") from None
+        if isinstance(error, OverrideParseException):
+            raise ClasslabError(
+                f"Cannot read {error.override}. Write KEY=VALUE, and quote unusual values: 'KEY=\"VALUE\"'."
+            ) from None
+        if found := re.match(r"Could not override '([^']+)'", str(error)):
+            groups = [item for item in overrides if item.partition("=")[0] in GROUPS]
+            known: Any = OmegaConf.to_container(_compose([item.partition(",")[0] for item in groups], config_dirs))
+            raise unknown_setting(found[1], known) from None
+        if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+            raise ClasslabError(f"{found[1]} has several values. Add -m to sweep over them.") from None
+        raise ClasslabError(
+            " ".join(filter(None, [first_line(error), error.__cause__ and first_line(error.__cause__)]))
+        ) from None
+
+
+def _compose(overrides: Sequence[str], config_dirs: Sequence[Path]) -> DictConfig:
+    for folder in config_dirs:
+        if not folder.is_dir():
+            raise ClasslabError(f"There is no folder {folder}. Check --config-dir.")
+    search = ",".join(f'"file://{folder.resolve()}"' for folder in config_dirs)
+    with initialize_config_dir(str(CONF), "train", version_base="1.3"):
+        return compose("config", [*overrides, *[f"hydra.searchpath=[{search}]"] * bool(search)], True)

@@ -1,0 +1,45 @@
+"""The `classlab` command. Each subcommand is a module with `main(arguments)`, imported only when called."""
+
+import gc
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from classlab.errors import ClasslabError, did_you_mean, explain
+from classlab.terminal import error_console
+
+COMMANDS = {
+    "train": "train a model, run a sweep with -m, or continue a run with resume=RUN_DIR",
+    "inspect": "show the data, model and rates that train would use",
+    "evaluate": "score a saved model on labelled images",
+    "predict": "label new images",
+    "export": "write a model as one ONNX file",
+    "compare": "rank runs and sweeps in a table",
+    "report": "build a run's report again",
+    "milestones": "run recipes and check them against their marks",
+}
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        listing = "".join(f"  {name:<12}{purpose}\n" for name, purpose in COMMANDS.items())
+        print(f"Usage: classlab COMMAND [ARGUMENTS]\n\n{listing}\nEach command has its own --help.")
+        sys.exit(0)
+    # Importing torch makes a million lasting objects; by default the collector would walk them over and over.
+    gc.set_threshold(100_000)
+    try:
+        if command not in COMMANDS:
+            raise ClasslabError(f"There is no command {command}. {did_you_mean(command, COMMANDS)}")
+        importlib.import_module(f"classlab.cli.{command}").main(rest)
+    except KeyboardInterrupt as interruption:
+        sys.exit(128 + getattr(interruption, "number", 2))
+    except Exception as error:
+        if os.environ.get("CLASSLAB_TRACEBACK"):
+            raise
+        error_console.print(f"Error: {explain(error)}", style="red")
+        sys.exit(1)
+    finally:
+        gc.freeze()  # and once more at exit
+    sys.exit(0)

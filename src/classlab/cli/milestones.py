@@ -1,0 +1,65 @@
+"""`classlab milestones`: run recipes, each in its own process, and check them against their marks."""
+
+import argparse
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from classlab.run import Run
+from classlab.terminal import console
+
+QUICK = ["lenet5_cifar10", "resnet18_cifar10", "frozen_cifar10"]
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("classlab milestones", description="Exits with 1 if any recipe misses its mark.")
+    parser.add_argument("words", nargs="*", metavar="NAME|KEY=VALUE", help=f"default: {' '.join(QUICK)}")
+    words = parser.parse_args(arguments).words
+    overrides = [word for word in words if "=" in word]
+    table = Table("Recipe", "Mark", "Test accuracy", "Time", "Result", "With", box=box.SIMPLE_HEAD)
+    results = []
+    for name in [word for word in words if "=" not in word] or QUICK:
+        console.rule(Text(name))
+        result, cells, caveats = _attempt(name, overrides)
+        table.add_row(name, *cells, Text(result, "green" if result in ("pass", "done") else "red"), caveats)
+        results.append(result)
+    console.print(table)
+    sys.exit(bool({"miss", "failed"} & set(results)))
+
+
+def _attempt(name: str, overrides: list[str]) -> tuple[str, list[str], str]:
+    fresh = Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{name}_{secrets.token_hex(3)}")
+    folder = dict(item.split("=", 1) for item in overrides).get("hydra.run.dir", str(fresh))
+    command = [
+        sys.executable,
+        "-m",
+        "classlab",
+        "train",
+        f"experiment={name}",
+        *overrides,
+        f"hydra.run.dir={folder}",
+    ]
+    started = time.monotonic()
+    with subprocess.Popen(command) as process:
+        try:
+            process.wait()
+        except KeyboardInterrupt:  # the run got the same Ctrl-C, and is saving its checkpoint
+            process.wait()
+            raise
+    seconds = f"{time.monotonic() - started:.1f} s"
+    summary = Run(Path(folder)).summary()
+    if process.returncode or not summary.get("test"):
+        return "failed", ["", "", seconds], ""
+    mark, accuracy = summary["mark"], summary["test"]["accuracy"]
+    result = "done" if mark is None else "pass" if accuracy > mark else "miss"
+    return (
+        result,
+        ["none" if mark is None else f"{mark:.0%}", f"{accuracy:.2%}", seconds],
+        "; ".join(summary["caveats"]),
+    )

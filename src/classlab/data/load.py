@@ -1,0 +1,54 @@
+"""From a recipe to the training, validation and test images that a run uses."""
+
+from dataclasses import replace
+
+from classlab.data.split import Dataset, Split
+from classlab.errors import ClasslabError
+from classlab.recipe import Data, Recipe
+
+VAL_FRACTION = 0.1
+
+
+def load_data(recipe: Recipe) -> Dataset:
+    config = recipe.data
+    data: Dataset = config.call(
+        name=config.name,
+        root=config.root,
+        path=config.path,
+        size=config.image_size or recipe.model.max_size,
+        val_fraction=config.val_fraction,
+    )
+    if len(data.classes) < 2:
+        raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
+    subsets = list(data.subsets)
+    train = data.train.limited(config.limit)
+    if len(train) < len(data.train):
+        subsets.append(f"{len(train):,} of {len(data.train):,} training images")
+    data = _with_validation(replace(data, train=train), config)
+    test = data.test and data.test.limited(config.test_limit)
+    if data.test and test and len(test) < len(data.test):
+        subsets.append(f"{len(test):,} of {len(data.test):,} test images")
+    data = replace(data, test=test, subsets=subsets)
+    if recipe.trainer.dry_run:
+        one_batch = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
+        data = Dataset(data.classes, **one_batch, notices=data.notices, subsets=["dry run: one batch"])
+    return data
+
+
+def _with_validation(data: Dataset, config: Data) -> Dataset:
+    if config.val_fraction == 0:
+        return replace(data, val=None)
+    if config.takes("val_fraction"):  # the source has drawn its own
+        return data
+    if data.val:
+        if config.val_fraction is not None:
+            raise ClasslabError(f"{config.name} has its own validation split. Leave data.val_fraction out.")
+        return data
+    source: Split | None = getattr(data, config.val_from)
+    if source is None:
+        raise ClasslabError(f"{config.name} has no test split to validate on. Set data.val_from=train.")
+    count = max(1, round(len(source) * (config.val_fraction or VAL_FRACTION)))
+    val, rest = source.divide(count)
+    if not rest:
+        raise ClasslabError("Validation leaves no other images. Lower data.val_fraction, or raise data.limit.")
+    return replace(data, val=val, train=rest) if config.val_from == "train" else replace(data, val=val, test=rest)

@@ -1,0 +1,109 @@
+"""Labelled images, and the subsets that are drawn from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    """Item `i` is `store[rows[i]]` with `labels[i]`. Subsets share the store, which may be memory-mapped."""
+
+    store: Tensor  # uint8 images as (count, height, width, channels), or features as (count, width)
+    rows: Tensor
+    labels: Tensor
+    fingerprint: str  # of the items' pixels, labels and order
+
+    @classmethod
+    def whole(cls, store: Tensor, labels: Tensor, checksum: str | None = None) -> "Split":
+        """Every item of `store`. Give its `checksum` where that is known, to save reading it."""
+        labels = labels.long()
+        checksum = checksum or digest(store.contiguous().numpy())
+        return cls(store, torch.arange(len(labels)), labels, digest(checksum, labels.numpy()))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def inputs(self, positions: Tensor) -> Tensor:
+        return self.store.index_select(0, self.rows[positions])
+
+    def batches(self, size: int) -> Iterator[Tensor]:
+        return map(self.inputs, torch.arange(len(self), device=self.rows.device).split(size))
+
+    def subset(self, positions: Tensor) -> "Split":
+        fingerprint = digest(self.fingerprint, positions.contiguous().numpy())
+        return Split(self.store, self.rows[positions], self.labels[positions], fingerprint)
+
+    def divide(self, count: int) -> tuple["Split", "Split"]:
+        """A stratified `count` items, and the rest. The choice is the same in every run."""
+        # RandomState's stream is frozen, so the choice also outlasts library upgrades.
+        shuffled = np.random.RandomState(0).permutation(len(self))
+        labels = self.labels.numpy()[shuffled]
+        # Spread each class evenly over [0, 1); any prefix of that order is then stratified.
+        place = np.empty(len(self))
+        for label in np.unique(labels):
+            members = labels == label
+            place[members] = (np.arange(members.sum()) + 0.5) / members.sum()
+        order = torch.from_numpy(shuffled[place.argsort(kind="stable")])
+        return self.subset(order[:count].sort().values), self.subset(order[count:].sort().values)
+
+    def limited(self, count: int | None) -> "Split":
+        return self if count is None or count >= len(self) else self.divide(count)[0]
+
+    def to(self, device: torch.device) -> "Split":
+        """On `device` if it fits there with room left to train, and otherwise where it is."""
+        if device.type == "cpu" or len(self) * self.store[0].nbytes > _free_memory(device) / 4:
+            return self
+        store = self.store[self.rows].to(device)
+        rows = torch.arange(len(self), device=device)
+        return replace(self, store=store, rows=rows, labels=self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What a data source returns."""
+
+    classes: list[str]
+    train: Split
+    val: Split | None = None
+    test: Split | None = None
+    notices: list[str] = field(default_factory=list)  # what the user should know before training
+    subsets: list[str] = field(default_factory=list)  # named beside every accuracy
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        named = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: split for name, split in named.items() if split}
+
+    def class_counts(self) -> dict[str, list[int]]:
+        return {
+            name: split.labels.bincount(minlength=len(self.classes)).tolist() for name, split in self.splits.items()
+        }
+
+
+def channel_statistics(split: Split) -> tuple[list[float], list[float]]:
+    """The exact mean and deviation of each channel, on a scale of 0 to 1."""
+    channels = split.store.shape[-1]
+    counts = sum(
+        torch.stack([images[..., channel].flatten().bincount(minlength=256) for channel in range(channels)])
+        for images in split.batches(256)
+    )
+    levels = torch.linspace(0, 1, 256, dtype=torch.float64)
+    shares = torch.as_tensor(counts).double() / (len(split) * split.store[0, ..., 0].numel())
+    mean = shares @ levels
+    return mean.tolist(), (shares @ levels**2 - mean**2).clamp(min=0).sqrt().tolist()
+
+
+def digest(*parts: str | np.ndarray) -> str:
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        hasher.update(part.encode(errors="backslashreplace") if isinstance(part, str) else part.data)
+    return hasher.hexdigest()
+
+
+def _free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 4 * 2**30

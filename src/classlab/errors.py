@@ -1,0 +1,35 @@
+"""Failures as the user sees them: a cause and a remedy."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+
+class ClasslabError(Exception):
+    """A failure whose message names the cause and the remedy, and so needs no traceback."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    known = sorted(known)
+    if near := difflib.get_close_matches(name, known, n=1, cutoff=0.7):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(known[:30])}{' and more' * (len(known) > 30)}."
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def explain(error: BaseException) -> str:
+    """One or two lines about any failure."""
+    if isinstance(error, ClasslabError):
+        return str(error)
+    places = "choose another place with hydra.run.dir=DIR (runs) or CLASSLAB_CACHE (the cache)"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full: {error}. Free some space, or {places}."
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
+        return f"Cannot use {error.filename}: {error.strerror}. Change its permissions, or {places}."
+    signs = ("out of memory", "allocate memory", "bad_alloc")
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        return "Out of memory. Lower data.batch_size or data.image_size, or choose a smaller model."
+    return f"{type(error).__name__}: {first_line(error)}"

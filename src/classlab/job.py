@@ -1,0 +1,227 @@
+"""One run from start to finish. Calling `train` again on the same folder continues it."""
+
+import secrets
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from classlab import display
+from classlab.data.load import load_data
+from classlab.data.split import Dataset, digest
+from classlab.errors import ClasslabError, explain
+from classlab.files import write_json
+from classlab.hardware import Hardware, default_threads, threads
+from classlab.models.build import build_classifier
+from classlab.models.classifier import Classifier
+from classlab.models.store import load_model, save_model, weights_digest
+from classlab.provenance import Launch, git_commit, versions
+from classlab.recipe import Recipe
+from classlab.resume import load_state, require_same_recipe
+from classlab.run import Row, Run
+from classlab.signals import Interrupted, Stop
+from classlab.terminal import console
+from classlab.tracking import Tracker
+from classlab.training.checkpoint import State
+from classlab.training.evaluate import cached_features, confusion_matrix, predict_logits, score
+from classlab.training.stages import plan_stages
+from classlab.training.team import Team, join_team
+from classlab.training.trainer import Trainer
+
+
+def train(recipe: Recipe, folder: Path, launch: Launch) -> Run:
+    """Train `recipe` in `folder`. Raises `ClasslabError` or `Interrupted`, once the folder says so too."""
+    hardware = Hardware.choose(recipe.trainer.device, recipe.trainer.precision)
+    with join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
+        stack.enter_context(threads(recipe.trainer.threads or default_threads()))
+        run = Run(team.leaders(folder))
+        console.quiet |= not team.leads
+        require_same_recipe(run, recipe)
+        if team.leads and not _finished(run):
+            stack.enter_context(run.claim())
+            require_same_recipe(run, recipe)  # another process may have been here in between
+        if team.leaders(_finished(run)):
+            console.print(f"{run.folder} has already finished. Nothing was changed.")
+        else:
+            Job(recipe, run, launch, hardware, team, stop).execute()
+    return run
+
+
+def _finished(run: Run) -> bool:
+    return run.summary().get("status") == "finished"
+
+
+class Job:
+    """Every process of a team trains; only the leader writes."""
+
+    def __init__(self, recipe: Recipe, run: Run, launch: Launch, hardware: Hardware, team: Team, stop: Stop) -> None:
+        self.recipe, self.run, self.launch = recipe, run, launch
+        self.hardware, self.team, self.stop = hardware, team, stop
+        self.tracker = Tracker(run)
+        earlier = run.summary().get("seconds", {})
+        self._started = time.monotonic() - earlier.get("total", 0)
+        self._train_seconds = earlier.get("train", 0)
+        self._epochs_shown = 0
+
+    def execute(self) -> None:
+        try:
+            self._begin()
+            data = load_data(self.recipe)
+            model = build_classifier(self.recipe, data).to(self.hardware.device)
+            self._fit(model, data)
+            self._conclude(data)
+        except Interrupted as interruption:
+            self._abandon("interrupted", None, 128 + interruption.number)
+            console.print(f"\nInterrupted. Continue with:\n{self.launch.command(f'resume={self._quoted_folder()}')}")
+            raise
+        except Exception as error:
+            with suppress(OSError):
+                self.run.log(traceback.format_exc())
+            self._abandon("failed", explain(error), 1)
+            foreseen = isinstance(error, ClasslabError)
+            raise ClasslabError(explain(error) + f"\nDetails: {self.run.log_path}" * (not foreseen)) from error
+
+    def _begin(self) -> None:
+        if not self.team.leads:
+            return
+        with self.stop.held():
+            if not self.run.checkpoint_path.exists():
+                self.run.write_recipe(self.recipe)
+            first = {
+                "status": "running",
+                "id": secrets.token_hex(6),
+                "name": self.launch.name or self.run.folder.resolve().name,
+                "group": self.launch.group,
+                "command": self.launch.command(*self.launch.overrides),
+                "val": None,
+                "test": None,
+                "mark": self.recipe.mark,
+                "versions": versions(),
+                "git_commit": git_commit(),
+            }
+            self._record(**first | self.run.summary() | {"status": "running", "error": None})
+
+    def _fit(self, model: Classifier, data: Dataset) -> None:
+        origin = {
+            "run": self.team.leaders(self.run.summary().get("id", "")),
+            "weights": weights_digest(model),
+        }
+        origin |= {name: split.fingerprint for name, split in data.splits.items()}
+        origin["classes"] = digest(repr(data.classes))
+        state = load_state(self.run, origin)
+        trainer = Trainer(
+            model,
+            data,
+            self.recipe,
+            self.hardware,
+            self.team,
+            state,
+            self.stop,
+            self._checkpoint,
+            self._epoch,
+        )
+        if self.team.leads:
+            self.run.write_recipe(self.recipe)
+            self.run.write_rows(state.rows)  # a kill may have come between a checkpoint and its rows
+            self._record(**self._describe(model, data))
+            display.show_plan(self.run.summary(), self.run)
+            if state.epoch or state.losses:
+                console.print(f"Continuing after {state.epoch} epochs and {len(state.losses)} steps.")
+            self.tracker.start(self.recipe, self.launch)
+        try:
+            trainer.fit()
+        finally:  # a run that stops early still leaves its best model so far
+            if self.team.leads and state.best:
+                trainer.keep_best()
+                save_model(model, self.run.model_path)
+        best = state.epoch_rows()[state.best_epoch - 1]
+        val = {key.removeprefix("val_"): value for key, value in best.items() if key.startswith("val_")}
+        self._record(val=val or None, best_epoch=state.best_epoch)
+
+    def _conclude(self, data: Dataset) -> None:
+        """Score the model as a user will get it: read back from its file, in fp32."""
+        self.team.leaders(None)  # waits until the file is there
+        exact = Hardware(self.hardware.device)
+        model = load_model(self.run.model_path, self.launch.config_dirs).to(exact.device)
+        name, split = list(data.splits.items())[-1]  # test, or else the nearest thing to it
+        if all(stage.on_features for stage in plan_stages(self.recipe)):
+            split = cached_features(model, split, exact)
+        logits = predict_logits(model, split, exact, self.team, "Testing")
+        if not self.team.leads:
+            return
+        confusion = confusion_matrix(logits, split.labels).tolist()
+        write_json(self.run.evaluation_path, {"split": name, "confusion": confusion})
+        with self.stop.held():
+            self._record(status="finished", **({} if name == "train" else {name: score(logits, split.labels)}))
+            summary = self.run.summary()
+            display.show_result(summary)
+            display.say("Saved", f"{self.run.model_path} (epoch {summary['best_epoch']})")
+            self.tracker.finish(0)
+            if self.tracker.where:
+                display.say("W&B", self.tracker.where)
+            self.stop.received = 0  # too late to matter
+
+    def _abandon(self, status: str, error: str | None, exit_code: int) -> None:
+        with suppress(OSError):  # a full disk; `Run.status` still sees that nothing is running
+            self._record(status=status, error=error)
+        self.tracker.finish(exit_code)
+
+    def _checkpoint(self, state: State) -> None:
+        if self.team.leads:
+            state.save(self.run.checkpoint_path)
+            self.run.write_rows(state.rows)
+            self._train_seconds = state.seconds + sum(row["seconds"] for row in state.epoch_rows())
+            self._record(epochs_done=state.epoch)
+
+    def _epoch(self, rows: list[Row]) -> None:
+        display.show_epoch(rows[-1], with_header=not self._epochs_shown)
+        self._epochs_shown += 1
+        self.tracker.log_rows(rows)
+
+    def _record(self, **fields: Any) -> None:
+        if self.team.leads:
+            seconds = {"total": time.monotonic() - self._started, "train": self._train_seconds}
+            self.run.update_summary(**fields | {"seconds": seconds})
+
+    def _quoted_folder(self) -> str:
+        """The folder as a Hydra value, whose grammar gives most punctuation a meaning."""
+        folder = str(self.run.folder)
+        plain = folder.isascii() and all(letter.isalnum() or letter in "/._-" for letter in folder)
+        return folder if plain else '"{}"'.format(folder.replace('"', '\\"'))
+
+    def _describe(self, model: Classifier, data: Dataset) -> dict[str, Any]:
+        recipe, splits = self.recipe, data.splits
+        start = "pretrained weights" if recipe.model.starts_trained else "random weights"
+        methods = [component.target.rpartition(".")[2] for component in (recipe.optimizer, recipe.schedule)]
+        frozen = f", {' '.join(recipe.strategy.freeze)} frozen" * bool(recipe.strategy.freeze)
+        biases = f", bias rates x{recipe.optimizer.bias_lr_scale:g}" * (recipe.optimizer.bias_lr_scale != 1)
+        return {
+            "classes": data.classes,
+            "counts": {name: len(splits[name]) if name in splits else None for name in ("train", "val", "test")},
+            "data": {
+                "name": recipe.data.name,
+                "fingerprints": {name: split.fingerprint for name, split in splits.items()},
+                "class_counts": data.class_counts(),
+            },
+            "model": {
+                "name": recipe.model.name,
+                "parameters": sum(parameter.numel() for parameter in model.parameters()),
+                "image_size": model.preprocessing.size,
+                "start": start,
+            },
+            "training": f"{methods[0]}, {methods[1]} schedule, batch {recipe.data.batch_size}{biases}{frozen}",
+            "stages": [asdict(stage) for stage in plan_stages(recipe)],
+            "notices": data.notices,
+            "caveats": [start] * recipe.model.starts_trained + data.subsets,
+            "hardware": {
+                "device": str(self.hardware.device),
+                "name": self.hardware.name,
+                "precision": self.hardware.precision,
+                "threads": torch.get_num_threads(),
+                "processes": self.team.size,
+            },
+        }

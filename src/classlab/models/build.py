@@ -1,0 +1,94 @@
+"""The classifier that a run starts from, fitted to its data."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from classlab.data.split import Dataset, channel_statistics
+from classlab.errors import ClasslabError, first_line
+from classlab.models.classifier import Classifier, Preprocessing, build_network
+from classlab.models.store import StoredModel, Weights, is_ours, model_file, read_model
+from classlab.recipe import Recipe
+
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+STATISTICS_IMAGES = 5000  # enough for a mean and deviation to two or three digits
+
+
+def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
+    config = recipe.model
+    file = model_file(config.weights) if config.weights else None
+    earlier = read_model(file) if file and is_ours(file) else None
+    foreign = str(file) if file and not earlier else None
+    height, width, channels = data.train.store.shape[1:]
+    size = recipe.data.image_size or min(max(height, width, config.min_size), config.max_size)
+    if earlier:
+        size = recipe.data.image_size or earlier.preprocessing.size
+        channels = len(earlier.preprocessing.mean)
+    elif config.pretrained:
+        channels = 3
+    if channels < data.train.store.shape[-1]:
+        raise ClasslabError(f"{file} takes grey images, and these have colour. Choose other model.weights.")
+
+    torch.manual_seed(recipe.seed)
+    with _fitting(file, recipe):
+        pretrained = config.pretrained and not file
+        network = build_network(config, channels, size, len(data.classes), pretrained, foreign)
+        mean, std = _normalization(recipe, data, network, earlier)
+        preprocessing = Preprocessing(
+            stored_shape=(height, width, data.train.store.shape[-1]),
+            size=size,
+            interpolation=recipe.data.interpolation,
+            eval_crop=recipe.data.eval_crop,
+            mean=mean * (channels // len(mean)),
+            std=std * (channels // len(std)),
+        )
+        model = Classifier(config, network, preprocessing, data.classes)
+        if config.starts_trained:  # a random head would send noise into the trained layers
+            for parameter in model.head.parameters():
+                nn.init.zeros_(parameter)
+        if earlier:
+            new_head = {} if earlier.classes == data.classes else model.head.state_dict(prefix="head.")
+            model.load_state_dict(earlier.weights | new_head)
+        elif file and not config.takes("weights"):
+            weights = _read_foreign(file)
+            model.backbone.load_state_dict({name: weights[name] for name in model.backbone.state_dict()})
+    return model
+
+
+def _normalization(
+    recipe: Recipe, data: Dataset, network: nn.Module, earlier: StoredModel | None
+) -> tuple[list[float], list[float]]:
+    if recipe.data.normalize == "half":
+        return [0.5], [0.5]
+    if recipe.data.normalize == "auto" and earlier:
+        return earlier.preprocessing.mean, earlier.preprocessing.std
+    if recipe.data.normalize == "auto" and recipe.model.pretrained:
+        expected = IMAGENET | getattr(network, "pretrained_cfg", {})
+        return list(expected["mean"]), list(expected["std"])
+    mean, std = channel_statistics(data.train.limited(STATISTICS_IMAGES))
+    return mean, [max(deviation, 1 / 255) for deviation in std]
+
+
+def _read_foreign(file: Path) -> Weights:
+    if file.suffix == ".safetensors":
+        return safetensors.torch.load_file(file)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def _fitting(file: Path | None, recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
+        if file is None:
+            raise
+        raise ClasslabError(
+            f"{file} does not hold plain weights that fit {recipe.model.name} ({first_line(error)}). "
+            "Choose the model and data.image_size that it was made with."
+        ) from error

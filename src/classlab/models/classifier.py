@@ -1,0 +1,106 @@
+"""A classifier is preprocessing, a backbone and a head. Training, prediction and export all run this one."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from classlab.errors import ClasslabError, first_line
+from classlab.recipe import Count, Model, Section
+
+
+class Preprocessing(Section):
+    stored_shape: tuple[Count, Count, Count]  # height, width and channels that files are decoded to
+    size: Count  # the side that the network sees
+    interpolation: Literal["bilinear", "bicubic"]
+    eval_crop: float
+    mean: list[float]  # for each channel of the network, on a scale of 0 to 1
+    std: list[float]
+
+
+class Classifier(nn.Module):
+    """From images as (count, height, width, channels), on a scale of 0 to 255, to logits."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(
+        self, architecture: Model, network: nn.Module, preprocessing: Preprocessing, classes: list[str]
+    ) -> None:
+        super().__init__()
+        self.architecture, self.preprocessing, self.classes = architecture, preprocessing, classes
+        mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("offset", -mean / std, persistent=False)
+        self.backbone = network
+        self.eval()
+        self.head = self._take_head()
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.backbone(self.prepare(images))
+
+    def prepare(self, images: Tensor) -> Tensor:
+        """Normalise and resize. Grey images spread over the network's channels."""
+        size = self.preprocessing.size
+        side = size if self.training else round(size / self.preprocessing.eval_crop)
+        planes = torch.addcmul(self.offset, images.permute(0, 3, 1, 2).float(), self.scale)
+        if planes.shape[2:] != (side, side):
+            shrinks = max(planes.shape[2:]) > side
+            planes = F.interpolate(planes, side, mode=self.preprocessing.interpolation, antialias=shrinks)
+        if side != size:
+            margin = (side - size) // 2
+            planes = planes[:, :, margin : margin + size, margin : margin + size]
+        return planes.contiguous(memory_format=torch.channels_last)
+
+    def example(self, count: int = 2) -> Tensor:
+        """Blank input of the right shape."""
+        return torch.zeros(count, *self.preprocessing.stored_shape, dtype=torch.uint8, device=self.scale.device)
+
+    @torch.no_grad()
+    def _take_head(self) -> nn.Module:
+        """Split off the linear layer that ends the network, or add one to a network that ends in features."""
+        outputs: dict[str, Tensor] = {}
+        hooks = [
+            layer.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
+            for name, layer in self.backbone.named_modules()
+            if isinstance(layer, nn.Linear)
+        ]
+        try:
+            result = self.features(self.example())
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise ClasslabError(
+                f"{self.architecture.name} cannot take {self.preprocessing.size} px images "
+                f"({first_line(error)}). Change data.image_size."
+            ) from error
+        for hook in hooks:
+            hook.remove()
+        if not isinstance(result, Tensor) or result.ndim != 2:
+            raise ClasslabError(f"{self.architecture.name} must return one row of numbers an image. Flatten it.")
+        last = next((name for name, output in outputs.items() if output is result), None)
+        if last and not hasattr(self.backbone, "reset_classifier"):  # timm has removed its own head
+            head = self.backbone.get_submodule(last)
+            self.backbone.set_submodule(last, nn.Identity())
+            if result.shape[1] == len(self.classes):
+                return head
+            result = self.features(self.example())
+        elif self.architecture.takes("num_classes"):  # logits already, from some other kind of layer
+            return nn.Identity()
+        return nn.Linear(result.shape[1], len(self.classes))
+
+
+def build_network(
+    architecture: Model, channels: int, size: int, classes: int, pretrained: bool, weights: str | None = None
+) -> nn.Module:
+    return architecture.call(
+        name=architecture.name,
+        in_channels=channels,
+        image_size=size,
+        num_classes=classes,
+        pretrained=pretrained,
+        weights=weights,
+    )

@@ -1,0 +1,222 @@
+"""The typed form of a config. conf/config.yaml holds the defaults and says what each setting does."""
+
+import inspect
+import json
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import xxhash
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from classlab.errors import ClasslabError, did_you_mean
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(gt=0)]
+# Absolute, so that a run resumes from any working directory.
+Location = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))]
+
+# Settings that have no bearing on the result, and so are no part of a job's identity.
+INCIDENTAL = (
+    "resume",
+    "mark",
+    "report",
+    "logger",
+    "data.root",
+    "trainer.threads",
+    "trainer.checkpoint_minutes",
+)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Component(Section):
+    """A section that names a callable. Keys beyond the declared ones are that callable's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def function(self) -> Callable[..., Any]:
+        try:
+            return pkgutil.resolve_name(self.target)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ClasslabError(
+                f"Cannot import _target_ {self.target}: {error}. Check the name, and that PYTHONPATH reaches it."
+            ) from error
+
+    def takes(self, name: str) -> bool:
+        return name in inspect.signature(self.function()).parameters
+
+    def call(self, *positional: Any, **offered: Any) -> Any:
+        """Call the target with its arguments, and with those of `offered` that its signature names."""
+        function = self.function()
+        parameters = inspect.signature(function).parameters
+        wanted = {name: value for name, value in offered.items() if name in parameters}
+        return function(*positional, **(wanted | self.arguments))
+
+
+class Data(Component):
+    name: str = "custom"
+    root: Location
+    path: Location | None
+    batch_size: Count
+    image_size: Count | None
+    interpolation: Literal["bilinear", "bicubic"]
+    eval_crop: Annotated[float, Field(gt=0, le=1)]
+    normalize: Literal["auto", "data", "half"]
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] | None
+    val_from: Literal["train", "test"]
+    limit: Count | None
+    test_limit: Count | None
+    balance: bool
+
+
+class Model(Component):
+    name: str = "custom"
+    pretrained: bool
+    weights: Location | None
+    pretrained_lr_scale: Positive
+    min_size: Count
+    max_size: Count
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.pretrained or self.weights is not None
+
+
+class Augment(Section):
+    hflip: Share
+    vflip: Share
+    greyscale: Share
+    erase: Share
+    alternate_flips: bool
+    shift: Annotated[float, Field(ge=0, le=0.5)]
+    crop_area: Annotated[float, Field(gt=0, le=1)]
+    brightness: Share
+    contrast: Share
+    saturation: Share
+
+    @property
+    def is_random(self) -> bool:
+        return self.crop_area < 1 or any(self.model_dump(exclude={"crop_area"}).values())
+
+
+class Optimizer(Component):
+    lr: Positive
+    weight_decay: NonNegative
+    decay_biases: bool
+    bias_lr_scale: Positive
+
+
+class Schedule(Component):
+    warmup: Share
+
+
+class Strategy(Section):
+    head_share: Share
+    head_lr_scale: Positive
+    head_augment: bool
+    full_lr_scale: Positive
+    freeze: list[str]
+
+
+class Trainer(Section):
+    epochs: Count
+    device: str
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    compile: bool
+    threads: Count | None
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)]
+    loss_reduction: Literal["mean", "sum"]
+    keep: Literal["accuracy", "loss", "last"]
+    track_test: bool
+    checkpoint_minutes: NonNegative
+    dry_run: bool
+
+
+class Logger(Section):
+    enabled: bool
+    project: str = "classlab"
+    entity: str | None = None
+    group: str | None = None
+    tags: list[str] = []
+    upload_images: bool = False
+
+
+class Recipe(Section):
+    """All that defines a run. A setting added later needs a default here, so that stored runs still open."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    resume: str | None
+    mark: Share | None
+    report: bool
+    data: Data
+    model: Model
+    augment: Augment
+    optimizer: Optimizer
+    schedule: Schedule
+    strategy: Strategy
+    trainer: Trainer
+    logger: Logger
+
+    @classmethod
+    def parse(cls, config: Any) -> "Recipe":
+        try:
+            return cls.model_validate(config)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                raise unknown_setting(key, config) from None
+            if problem["type"] == "missing":
+                raise ClasslabError(f"The setting {key} is missing. Add it to the config.") from None
+            raise ClasslabError(f"{key}={problem['input']} is not valid. {problem['msg']}.") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+    def components(self) -> dict[str, Component]:
+        return {name: section for name, section in self if isinstance(section, Component)}
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that bear on the result, by dotted key."""
+        return {
+            key: value
+            for key, value in flatten(self.to_dict())
+            if key not in INCIDENTAL and key.partition(".")[0] not in INCIDENTAL
+        }
+
+    def identity(self) -> str:
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.settings(), sort_keys=True).encode())[:10]
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def unknown_setting(key: str, config: Mapping[str, Any]) -> ClasslabError:
+    """The error for a mistyped key, with the nearest one that `config` has."""
+    section, _, name = key.rpartition(".")
+    known = {other for other, _ in flatten(config) if not other.startswith((key, "hydra."))}
+    if elsewhere := sorted(other for other in known if other.endswith(f".{name}")):
+        hint = f"Did you mean {' or '.join(elsewhere)}?"
+    elif isinstance(config.get(section), Mapping):
+        siblings = set(config[section]) - {name, "_target_"}
+        hint = did_you_mean(name, siblings).replace("mean ", f"mean {section}.")
+    else:
+        sections = {*config, "experiment"} - {key.partition(".")[0], "hydra"}
+        hint = did_you_mean(key, known if section else sections)
+    return ClasslabError(f"There is no setting {key}. {hint}")

@@ -1,0 +1,54 @@
+"""Whether a run may continue: it must be the same recipe, on the same data, from the same first weights."""
+
+from classlab.errors import ClasslabError
+from classlab.recipe import Recipe
+from classlab.run import Run
+from classlab.training.checkpoint import State
+
+MACHINE = {"trainer.device", "trainer.compile"}
+# Files may move; a checkpoint knows their contents.
+LOCATIONS = {"data.path", "model.weights"}
+ORIGINS = {
+    "run": "it belongs to another run",
+    "classes": "the class names have changed",
+    "train": "the training images or their labels have changed",
+    "val": "the validation images or their labels have changed",
+    "test": "the test images or their labels have changed",
+    "weights": "the weights that the model starts from have changed",
+}
+
+
+def require_same_recipe(run: Run, recipe: Recipe) -> None:
+    summary = run.summary()
+    if not run.config_path.exists():
+        if summary or run.model_path.exists() or run.checkpoint_path.exists():
+            raise ClasslabError(f"{run.folder} holds results but no config.yaml. Choose another hydra.run.dir.")
+        return
+    if summary.get("status") == "failed" and not run.checkpoint_path.exists():
+        return  # there is nothing to lose, and the new recipe may be the remedy
+    before, now = run.recipe().settings(), recipe.settings()
+    movable = summary.get("status") != "finished" and run.checkpoint_path.exists()
+    compared = (before.keys() | now.keys()) - MACHINE - (LOCATIONS if movable else set())
+    changes = [
+        f"{key} was {before.get(key)}, not {now.get(key)}"
+        for key in sorted(compared)
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise ClasslabError(
+            f"{run.folder} holds a run with another recipe: {'; '.join(changes[:4])}{' and more' * (len(changes) > 4)}.\n"
+            "Leave the change out to continue it, or start a new run in another folder."
+        )
+
+
+def load_state(run: Run, origin: dict[str, str]) -> State:
+    """The checkpoint's state, or a fresh one where there is no checkpoint yet."""
+    if not run.checkpoint_path.exists():
+        return State(origin)
+    state = State.load(run.checkpoint_path)
+    for key, change in ORIGINS.items():
+        if state.origin.get(key) != origin.get(key):
+            raise ClasslabError(
+                f"Cannot continue from {run.checkpoint_path}: {change}. Put back what was there, or start a new run."
+            )
+    return state

@@ -1,0 +1,141 @@
+"""A run's folder. Everything after training reads only this."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from classlab.errors import ClasslabError, first_line
+from classlab.files import write_json, write_text
+from classlab.recipe import Recipe
+
+FORMAT = 1  # of the folder, the checkpoint and the model file alike
+
+Row = dict[str, Any]
+
+
+def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise ClasslabError(f"{path} was not written by classlab. Give the folder of a classlab run.")
+    if found > FORMAT:
+        raise ClasslabError(f"{path} has format {found}, and this version reads up to {FORMAT}. Upgrade classlab.")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: str | Path) -> "Run":
+        run = cls(Path(folder).expanduser())
+        if not run.config_path.is_file():
+            raise ClasslabError(f"{folder} is not a run: it has no config.yaml. Give a folder from outputs/.")
+        run.summary()
+        return run
+
+    @property
+    def config_path(self) -> Path:
+        return self.folder / "config.yaml"
+
+    @property
+    def summary_path(self) -> Path:
+        return self.folder / "summary.json"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def evaluation_path(self) -> Path:
+        return self.folder / "evaluation.json"
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder / "model.safetensors"
+
+    @property
+    def checkpoint_path(self) -> Path:
+        return self.folder / "checkpoint.pt"
+
+    @property
+    def log_path(self) -> Path:
+        return self.folder / "train.log"
+
+    def recipe(self) -> Recipe:
+        # Plain YAML: a stored config must never have its interpolations resolved.
+        loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+        with _readable(self.config_path):
+            return Recipe.parse(yaml.load(self.config_path.read_bytes(), loader))
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        write_text(self.config_path, yaml.safe_dump(recipe.to_dict(), sort_keys=False, allow_unicode=True))
+
+    def summary(self) -> dict[str, Any]:
+        """summary.json, or an empty dict before it is first written."""
+        if not self.summary_path.exists():
+            return {}
+        with _readable(self.summary_path):
+            summary = dict(json.loads(self.summary_path.read_bytes()))
+        check_format(summary.get("format"), self.summary_path)
+        return summary
+
+    def update_summary(self, **fields: Any) -> None:
+        write_json(self.summary_path, {"format": FORMAT} | self.summary() | fields, indent=2)
+
+    def status(self) -> str:
+        """The summary's status, except that a run whose process was killed outright is `interrupted`."""
+        status = self.summary().get("status", "running")
+        if status != "running":
+            return status
+        try:
+            with FileLock(self.folder / ".lock", timeout=0):
+                return self.summary().get("status", "running").replace("running", "interrupted")
+        except OSError:  # held by the run, or in a folder that is not ours to lock
+            return status
+
+    def rows(self) -> list[Row]:
+        """Step rows and epoch rows, in order. Only epoch rows have `epoch`."""
+        if not self.metrics_path.exists():
+            return []
+        with _readable(self.metrics_path):
+            return [json.loads(line) for line in self.metrics_path.read_bytes().splitlines()]
+
+    def write_rows(self, rows: list[Row]) -> None:
+        write_text(self.metrics_path, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def evaluation(self) -> dict[str, Any] | None:
+        """The saved model's `confusion` matrix (true class by predicted), and the `split` that it is from."""
+        if not self.evaluation_path.exists():
+            return None
+        with _readable(self.evaluation_path):
+            return json.loads(self.evaluation_path.read_bytes())
+
+    def log(self, text: str) -> None:
+        with self.log_path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text.rstrip("\n") + "\n")
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Be the only process that writes this run."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(timeout=0.5)  # `status` holds it for an instant
+        except Timeout:
+            raise ClasslabError(f"Another process is running {self.folder}. Wait for it, or stop it.") from None
+        with lock:
+            yield
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, yaml.YAMLError, ClasslabError) as error:
+        raise ClasslabError(
+            f"{path} is damaged, or not classlab's ({first_line(error)}). Restore it, or use another folder."
+        ) from error

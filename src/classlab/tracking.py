@@ -1,0 +1,109 @@
+"""Weights & Biases: online when the user is logged in, offline otherwise, and never in training's way."""
+
+import netrc
+import os
+import shlex
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlparse
+
+from classlab.errors import first_line
+from classlab.provenance import Launch
+from classlab.recipe import Recipe, flatten
+from classlab.run import Row, Run
+from classlab.terminal import warn
+
+CONNECT_SECONDS, FINISH_SECONDS = 10, 60
+
+
+class Tracker:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.client: Any = None  # the W&B run, while there is one
+        self.where: str | None = None  # its address, or the command that uploads it
+
+    def start(self, recipe: Recipe, launch: Launch) -> None:
+        if not recipe.logger.enabled:
+            return
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        mode = os.environ.get("WANDB_MODE", "online")
+        if mode == "online" and _logged_in():
+            with self.guarded("It will record offline"):
+                self._open(recipe, launch, "online")
+                self.where = self.client.url
+        if self.client is None and mode != "disabled":
+            with self.guarded():
+                self._open(recipe, launch, "offline")
+                folder = shlex.quote(str(self.run.folder / "wandb"))
+                self.where = f"offline; upload with: wandb sync {folder}/offline-run-*"
+
+    def log_rows(self, rows: list[Row]) -> None:
+        if self.client:
+            with self.guarded():
+                for row in rows:
+                    self.client.log(row)
+
+    def finish(self, exit_code: int) -> None:
+        if self.client:
+            with self.guarded():
+                summary = self.run.summary()
+                kept = ("status", "error", "val", "test", "seconds", "counts", "best_epoch", "caveats")
+                self.client.summary.update(dict(flatten({key: summary.get(key) for key in kept})))
+            with self.guarded():
+                self.client.finish(exit_code)
+            self.client = None
+
+    @contextmanager
+    def guarded(self, consequence: str = "The run itself is not affected") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warn(f"W&B failed: {first_line(error).rstrip('.')}. {consequence}.")
+            with suppress(OSError):
+                self.run.log(traceback.format_exc())
+
+    def _open(self, recipe: Recipe, launch: Launch, mode: Any) -> None:
+        import wandb
+
+        summary = self.run.summary()
+        self.client = wandb.init(
+            id=summary["id"],
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=self.run.folder,
+            project=recipe.logger.project,
+            entity=recipe.logger.entity,
+            group=recipe.logger.group or summary["group"],
+            name=launch.name or summary["name"],
+            tags=recipe.logger.tags,
+            config=recipe.to_dict(),
+            save_code=False,
+            reinit="create_new",
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                disable_code=True,
+                disable_git=True,
+                init_timeout=CONNECT_SECONDS,
+                finish_timeout=FINISH_SECONDS,
+                x_save_requirements=False,
+            ),
+        )
+        # Our own axes, because an offline run that resumes counts its rows from zero again.
+        self.client.define_metric("*", step_metric="epoch", step_sync=False)
+        for name in ("loss", "lr"):
+            self.client.define_metric(name, step_metric="step", step_sync=False)
+
+
+def _logged_in() -> bool:
+    """Whether there is a key, found without asking wandb, which would prompt for one."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    import wandb
+
+    host = urlparse(wandb.setup().settings.base_url).netloc
+    with suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False

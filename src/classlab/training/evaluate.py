@@ -1,0 +1,82 @@
+"""Running a model over a split, and scoring what it says."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from classlab.cores import usable_cores
+from classlab.data.cache import cached_array
+from classlab.data.split import Split
+from classlab.hardware import Hardware, threads
+from classlab.models.classifier import Classifier
+from classlab.models.store import weights_digest
+from classlab.scores import balanced_accuracy
+from classlab.terminal import progress
+from classlab.training.team import Team
+
+ALONE = Team()
+
+
+def inference_batch_size(model: Classifier, device: torch.device) -> int:
+    """On a CPU, a batch whose activations stay in its cache; elsewhere, one that keeps the device busy."""
+    pixels = 2**19 if device.type == "cpu" else 2**22
+    return min(max(pixels // model.preprocessing.size**2, 1), 256 if device.type == "cpu" else 4096)
+
+
+def predict_logits(
+    model: Classifier, split: Split, hardware: Hardware, team: Team = ALONE, description: str = "Evaluating"
+) -> Tensor:
+    """Logits, on the CPU, for a split of images or of cached features. Each item is computed exactly once."""
+    network = model.head if split.store.ndim == 2 else model
+    logits = torch.zeros(len(split), len(model.classes))
+    if len(mine := team.share(split.rows)):
+        outputs = _outputs(model, network, replace(split, rows=mine), hardware, description)
+        team.share(logits).copy_(torch.cat(list(outputs)))
+    return team.total(logits)
+
+
+def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Split:
+    """The backbone's output for each image, computed once for all epochs, runs and sweep jobs."""
+
+    def compute() -> Iterator[Tensor]:
+        # The other jobs of a sweep wait for this entry, so their cores are free.
+        with threads(usable_cores()):
+            yield from _outputs(model, model.features, split, hardware, "Computing features")
+
+    architecture = model.architecture
+    key = [
+        [architecture.target, architecture.name, architecture.arguments, weights_digest(model.backbone)],
+        [model.preprocessing.model_dump(), split.fingerprint, hardware.precision, hardware.device.type],
+    ]
+    features = cached_array("features", key, lambda: (batch.cpu().numpy() for batch in compute()))
+    return Split.whole(features.array, split.labels.cpu(), features.checksum)
+
+
+def confusion_matrix(logits: Tensor, labels: Tensor) -> Tensor:
+    classes = logits.shape[1]
+    return (labels.cpu() * classes + logits.argmax(1)).bincount(minlength=classes**2).view(classes, classes)
+
+
+def score(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    confusion = confusion_matrix(logits, labels)
+    return {
+        "accuracy": confusion.trace().item() / len(labels),
+        "loss": F.cross_entropy(logits, labels.cpu()).item(),
+        "balanced_accuracy": balanced_accuracy(confusion.numpy()),
+    }
+
+
+def _outputs(
+    model: Classifier, network: Callable[[Tensor], Tensor], split: Split, hardware: Hardware, description: str
+) -> Iterator[Tensor]:
+    model.eval()
+    size = 4096 if split.store.ndim == 2 else inference_batch_size(model, hardware.device)
+    with progress(description, len(split)) as advance:
+        for inputs in split.batches(size):
+            with torch.no_grad(), hardware.autocast():
+                output = network(inputs.to(hardware.device, non_blocking=True)).float()
+            yield output
+            advance(len(inputs))

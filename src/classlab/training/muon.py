@@ -1,0 +1,61 @@
+"""Muon (Keller Jordan et al., 2024): momentum whose matrix is made orthogonal before each step.
+
+torch.optim.Muon takes only 2-D weights and iterates in bf16, which most CPUs emulate slowly.
+"""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from classlab.recipe import Share
+
+
+class Muon(torch.optim.AdamW):
+    """Muon for the groups marked `hidden_matrices`, and AdamW for the head and the biases."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        momentum: Share = 0.9,
+        iterations: PositiveInt = 5,
+        weight_decay: float = 0.0,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, lr, betas=(0.9, 0.99), weight_decay=weight_decay, fused=fused)
+        self.momentum, self.iterations = momentum, iterations
+        self._step_supports_amp_scaling = False  # so that an fp16 loss scaler unscales for us
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"] if group.get("hidden_matrices") else []:
+                if weight.grad is not None:
+                    self._update(weight, weight.grad, group["lr"], group["weight_decay"])
+                    weight.grad = None  # AdamW then passes it by
+        super().step()
+
+    def _update(self, weight: Tensor, gradient: Tensor, lr: float, weight_decay: float) -> None:
+        state = self.state[weight]
+        if not state:  # Adam's loader expects a step count in every entry
+            state.update(velocity=torch.zeros_like(weight), step=torch.zeros(()))
+        state["velocity"].lerp_(gradient, 1 - self.momentum)
+        ahead = gradient.lerp(state["velocity"], self.momentum).movedim(1, -1)  # channels-last: flattens in place
+        update = orthogonalize(ahead.flatten(1), self.iterations)
+        # This size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both.
+        size = 0.2 * max(update.shape) ** 0.5
+        weight.mul_(1 - lr * weight_decay).movedim(1, -1).sub_(update.reshape(ahead.shape), alpha=lr * size)
+
+
+def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
+    """Push every singular value towards 1, by Jordan's quintic Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T, iterations).T
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(iterations):
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+    return matrix

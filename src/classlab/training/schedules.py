@@ -1,0 +1,40 @@
+"""Learning-rate schedules: the share of the peak rate at `epoch` (a fraction) of a stage of `epochs`."""
+
+import math
+
+from pydantic import PositiveFloat, PositiveInt
+
+from classlab.recipe import Schedule, Share
+
+
+def constant(epoch: float, epochs: int) -> float:
+    return 1.0
+
+
+def linear(epoch: float, epochs: int) -> float:
+    return 1 - epoch / epochs
+
+
+def cosine(
+    epoch: float,
+    epochs: int,
+    period: PositiveFloat | None = None,
+    floor: Share = 0.0,
+    per_epoch: bool = False,
+) -> float:
+    progress = (math.floor(epoch) if per_epoch else epoch) / (period or epochs)
+    return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def steplr(epoch: float, epochs: int, step_size: PositiveInt | None = None, gamma: Share = 0.1) -> float:
+    return gamma ** (epoch // (step_size or epochs * 2 / 3))
+
+
+def rate_shares(config: Schedule, epochs: int, steps_per_epoch: int) -> list[float]:
+    """The share of the peak rate at every step of a stage, with the warm-up."""
+    schedule, arguments = config.function(), config.arguments
+    steps = epochs * steps_per_epoch
+    warm_steps = max(1, config.warmup * steps)
+    return [
+        min(1, (step + 1) / warm_steps) * schedule(step / steps_per_epoch, epochs, **arguments) for step in range(steps)
+    ]

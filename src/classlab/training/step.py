@@ -1,0 +1,64 @@
+"""One stage's optimisation step. Nothing in it waits for the device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from classlab.data.augment import augment
+from classlab.hardware import Hardware
+from classlab.models.classifier import Classifier
+from classlab.recipe import Recipe
+from classlab.training.stages import Stage, build_optimizer, frozen_layers
+from classlab.training.team import Team
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: Classifier,
+        stage: Stage,
+        recipe: Recipe,
+        hardware: Hardware,
+        team: Team,
+        class_weights: Tensor | None = None,
+    ) -> None:
+        self.model, self.stage, self.recipe, self.hardware, self.team = model, stage, recipe, hardware, team
+        self.class_weights = class_weights
+        self.frozen = frozen_layers(model, stage, recipe)
+        model.requires_grad_(True)
+        for layer in self.frozen:
+            layer.requires_grad_(False)
+        self.optimizer = build_optimizer(model, stage, recipe)
+        self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        # Wrappers stay out of `model`, so saved weights never carry their prefixes.
+        network: nn.Module = team.wrap(model.head if stage.on_features else model)
+        self.network = torch.compile(network) if recipe.trainer.compile else network
+
+    def begin_epoch(self) -> None:
+        self.model.train()
+        for layer in self.frozen:
+            layer.eval()  # frozen includes BatchNorm's statistics
+
+    def __call__(self, inputs: Tensor, labels: Tensor, draws: Tensor, rate_share: float, batch_size: int) -> Tensor:
+        """Learn from this process's part of a batch. Returns its part of the mean loss, and its right answers."""
+        config = self.recipe.trainer
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * rate_share
+        if self.stage.augmented:
+            inputs = augment(inputs, draws, self.recipe.augment, self.model.preprocessing.size)
+        with self.hardware.autocast():
+            logits = self.network(inputs)
+        loss = F.cross_entropy(
+            logits.float(),
+            labels,
+            self.class_weights,
+            reduction="sum",
+            label_smoothing=config.label_smoothing,
+        )
+        # DDP averages over processes, whose parts may differ in size.
+        weight = self.team.size / (batch_size if config.loss_reduction == "mean" else 1)
+        self.scaler.scale(loss * weight).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return torch.stack([loss.detach() / batch_size, (logits.argmax(1) == labels).sum()])

@@ -1,0 +1,209 @@
+"""The training loop. Order, augmentation and dropout follow from the seed and the step, so it resumes exactly."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classlab.data.augment import draw
+from classlab.data.split import Dataset, Split
+from classlab.errors import ClasslabError
+from classlab.hardware import Hardware
+from classlab.models.classifier import Classifier
+from classlab.models.store import Weights
+from classlab.recipe import Recipe
+from classlab.run import Row
+from classlab.signals import Interrupted, Stop
+from classlab.terminal import progress
+from classlab.training.checkpoint import State
+from classlab.training.evaluate import cached_features, predict_logits, score
+from classlab.training.schedules import rate_shares
+from classlab.training.stages import Stage, batch_sizes, plan_stages
+from classlab.training.step import Stepper
+from classlab.training.team import Team
+
+SYNC_SECONDS = 0.5  # how often losses are fetched from the device
+STEP_ROWS = 500  # about how many points the loss curve gets
+
+
+@dataclass
+class Trainer:
+    model: Classifier
+    data: Dataset
+    recipe: Recipe
+    hardware: Hardware
+    team: Team
+    state: State
+    stop: Stop
+    on_checkpoint: Callable[[State], None]
+    on_epoch: Callable[[list[Row]], None]
+
+    def __post_init__(self) -> None:
+        self.stages = plan_stages(self.recipe)
+        self.sizes = batch_sizes(len(self.data.train), self.recipe.data.batch_size, self.team.size)
+        if min(self.sizes) < self.team.size:
+            raise ClasslabError(f"A batch must give each of {self.team.size} processes an image. Use fewer.")
+        self._load(self.state.model)
+        self._saved_at = time.monotonic()
+
+    def fit(self) -> None:
+        """Train from wherever `state` stands to the end."""
+        for stage in self.stages:
+            if self.state.epoch < stage.end:
+                self._fit_stage(stage)
+
+    def keep_best(self) -> None:
+        self._load(self.state.best)
+
+    def _fit_stage(self, stage: Stage) -> None:
+        state, device = self.state, self.hardware.device
+        watched = ("train", "val", "test") if self.recipe.trainer.track_test else ("train", "val")
+        splits = {name: split for name, split in self.data.splits.items() if name in watched}
+        if stage.on_features:
+            splits = {name: cached_features(self.model, split, self.hardware) for name, split in splits.items()}
+        splits = {name: split.to(device) for name, split in splits.items()}
+        train = splits.pop("train")
+
+        stepper = Stepper(self.model, stage, self.recipe, self.hardware, self.team, self._class_weights())
+        if state.optimizer:
+            stepper.optimizer.load_state_dict(state.optimizer)
+        if state.scaler:
+            stepper.scaler.load_state_dict(state.scaler)
+        if state.best:  # the best so far may be a head, whose backbone is about to change
+            state.best = self._snapshot(stage) | state.best
+        shares = rate_shares(self.recipe.schedule, stage.epochs, len(self.sizes))
+
+        while state.epoch < stage.end:
+            first = (state.epoch - stage.first_epoch) * len(self.sizes)
+            rates = shares[first : first + len(self.sizes)]
+            try:
+                with self.stop.held():
+                    self._train_epoch(stepper, train, rates)
+                self.team.align_buffers(self.model)
+                scores = {
+                    name: score(predict_logits(self.model, split, self.hardware, self.team), split.labels)
+                    for name, split in splits.items()
+                }
+            except Interrupted:
+                self._checkpoint(stepper)
+                raise
+            with self.stop.held():
+                self._end_epoch(stepper, rates, scores)
+
+    def _train_epoch(self, stepper: Stepper, train: Split, rates: list[float]) -> None:
+        state, seed, device = self.state, self.recipe.seed, self.hardware.device
+        order = torch.from_numpy(np.random.default_rng([seed, state.epoch, 0]).permutation(len(train)))
+        draws = draw(self.recipe.augment, len(train), seed, state.epoch)[order].to(device).split(self.sizes)
+        order = order.to(train.rows.device)
+        labels = train.labels[order].to(device).split(self.sizes)
+        batches = order.split(self.sizes)
+        stepper.begin_epoch()
+
+        pending: list[Tensor] = []
+        synced_at = time.monotonic()
+        title = f"Epoch {state.epoch + 1}/{self.stages[-1].end}"
+        with progress(title, len(train), sum(self.sizes[: len(state.losses)])) as advance:
+            for step in range(len(state.losses), len(batches)):
+                self._seed_dropout(step)
+                mine, my_labels, my_draws = (self.team.share(part[step]) for part in (batches, labels, draws))
+                inputs = train.inputs(mine).to(device, non_blocking=True)
+                pending.append(stepper(inputs, my_labels, my_draws, rates[step], self.sizes[step]))
+                advance(self.sizes[step])
+
+                now, last = time.monotonic(), step == len(batches) - 1
+                save_due = now - self._saved_at >= 60 * self.recipe.trainer.checkpoint_minutes and not last
+                signal, save, sync = self.team.any(self.stop.received, save_due, now - synced_at > SYNC_SECONDS)
+                if signal or save or sync or last:
+                    self._fetch(pending)
+                    state.seconds += time.monotonic() - synced_at
+                    if signal:
+                        self.stop.received = signal
+                        return
+                    if save:
+                        self._checkpoint(stepper)
+                    pending, synced_at = [], time.monotonic()
+
+    def _fetch(self, pending: list[Tensor]) -> None:
+        for loss, correct in self.team.total(torch.stack(pending)).tolist():
+            self.state.losses.append(loss)
+            self._require_finite(math.isfinite(loss))
+            self.state.correct += round(correct)
+
+    def _end_epoch(self, stepper: Stepper, rates: list[float], scores: dict[str, dict[str, float]]) -> None:
+        state, stage, steps = self.state, stepper.stage, len(self.sizes)
+        self._require_finite(all(math.isfinite(found["loss"]) for found in scores.values()))
+        window = math.ceil(steps * self.stages[-1].end / STEP_ROWS)
+        rows: list[Row] = [
+            {
+                "step": state.epoch * steps + min(start + window, steps),
+                "loss": float(np.mean(state.losses[start : start + window])),
+                "lr": stage.head_lr * rates[min(start + window, steps) - 1],
+            }
+            for start in range(0, steps, window)
+        ]
+        row: Row = {
+            "epoch": state.epoch + 1,
+            "stage": stage.name,
+            "step": (state.epoch + 1) * steps,
+            "lr": stage.head_lr * rates[0],
+            "train_loss": float(np.average(state.losses, weights=self.sizes)),
+            "train_accuracy": state.correct / len(self.data.train),
+            **{f"{name}_{key}": value for name, found in scores.items() for key, value in found.items()},
+            "seconds": state.seconds,
+        }
+        rows.append(row)
+        weights = self._snapshot(stage)
+        if not state.best or self._merit(row) > self._merit(state.epoch_rows()[state.best_epoch - 1]):
+            state.best, state.best_epoch = weights, row["epoch"]
+        state.rows += rows
+        state.epoch, state.losses, state.correct, state.seconds = state.epoch + 1, [], 0, 0.0
+        self._checkpoint(stepper, weights)
+        self.on_epoch(rows)
+
+    def _merit(self, row: Row) -> tuple[float, ...]:
+        keep = self.recipe.trainer.keep
+        if keep == "last" or not self.data.val:
+            return (row["epoch"],)
+        accuracy = row["val_balanced_accuracy" if self.recipe.data.balance else "val_accuracy"]
+        return (accuracy, -row["val_loss"]) if keep == "accuracy" else (-row["val_loss"],)
+
+    def _checkpoint(self, stepper: Stepper, weights: Weights | None = None) -> None:
+        self.state.model = weights or self._snapshot(stepper.stage)
+        self.state.optimizer = self.state.scaler = None
+        live = {"optimizer": stepper.optimizer.state_dict(), "scaler": stepper.scaler.state_dict()}
+        self.on_checkpoint(replace(self.state, **live) if self.state.epoch < stepper.stage.end else self.state)  # type: ignore[arg-type]
+        self._saved_at = time.monotonic()
+
+    def _snapshot(self, stage: Stage) -> Weights:
+        frozen = stage.backbone_lr is None
+        live = self.model.head.state_dict(prefix="head.") if frozen else self.model.state_dict()
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
+        self._require_finite(all(parameter.sum().isfinite() for parameter in weights.values()))
+        return weights
+
+    def _load(self, weights: Weights) -> None:
+        self.model.load_state_dict(self.model.state_dict() | weights)
+
+    def _require_finite(self, finite: bool) -> None:
+        if not finite:
+            step = self.state.epoch * len(self.sizes) + len(self.state.losses)
+            raise ClasslabError(
+                f"Training diverged at step {step} (epoch {self.state.epoch + 1}): the loss or the weights are "
+                f"no longer finite. Lower optimizer.lr from {self.recipe.optimizer.lr:g}, or raise schedule.warmup."
+            )
+
+    def _seed_dropout(self, step: int) -> None:
+        seed = hash((self.recipe.seed, self.state.epoch, step, self.team.rank)) % 2**63  # stable for integers
+        torch.default_generator.manual_seed(seed)
+        if self.hardware.device.type != "cpu":
+            torch.get_device_module(self.hardware.device).manual_seed(seed)
+
+    def _class_weights(self) -> Tensor | None:
+        if not self.recipe.data.balance:
+            return None
+        counts = torch.tensor(self.data.class_counts()["train"])
+        return (counts.sum() / counts.count_nonzero() / counts).nan_to_num(posinf=0).to(self.hardware.device)
