@@ -9,6 +9,7 @@ defaults:
   - model: lenet5
   - strategy: full
   - experiment: null
+  - override hydra/launcher: local
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

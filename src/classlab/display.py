@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from rich.text import Text
-
 from classlab.run import Row, Run
-from classlab.scores import interval
-from classlab.terminal import console
+from classlab.scores import interval, per_class
+from classlab.terminal import console, say, show_table
 
 SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
 EPOCH_COLUMNS = {
@@ -19,10 +17,6 @@ EPOCH_COLUMNS = {
     "test_accuracy": ("test acc", ".2%"),
     "seconds": ("seconds", ".1f"),
 }
-
-
-def say(label: str, text: str, style: str = "") -> None:
-    console.print(Text.assemble((f"{label:<10}", "bold cyan"), (text, style)))
 
 
 def show_plan(summary: dict[str, Any], run: Run) -> None:
@@ -61,10 +55,9 @@ def show_result(summary: dict[str, Any]) -> None:
     console.print()
     for name in ("val", "test"):
         if found := summary[name]:
-            low, high = interval(found["accuracy"], summary["counts"][name])
-            balanced = f", balanced {found['balanced_accuracy']:.2%}"
-            lopsided = abs(found["balanced_accuracy"] - found["accuracy"]) > 5e-5
-            text = f"{found['accuracy']:.2%} (95% interval {low:.1%} to {high:.1%}){balanced * lopsided}"
+            text = accuracy_text(found, summary["counts"][name])
+            if abs(found["balanced_accuracy"] - found["accuracy"]) > 5e-5:
+                text += f", balanced {found['balanced_accuracy']:.2%}"
             say(name.title(), text, "bold green" if name == "test" or not summary["test"] else "")
     if summary["caveats"]:
         say("With", "; ".join(summary["caveats"]))
@@ -73,3 +66,16 @@ def show_result(summary: dict[str, Any]) -> None:
         say("Mark", f"over {summary['mark']:.0%}: {'passed' if passed else 'missed'}", "" if passed else "red")
     seconds = summary["seconds"]
     say("Time", f"{seconds['total']:.1f} s, of which {seconds['train']:.1f} s in training steps")
+
+
+def accuracy_text(scores: dict[str, float], images: int) -> str:
+    low, high = interval(scores["accuracy"], images)
+    return f"{scores['accuracy']:.2%} (95% interval {low:.1%} to {high:.1%})"
+
+
+def show_classes(confusion: list[list[int]], classes: list[str]) -> None:
+    rows = [
+        [found.name, f"{found.images:,}", f"{found.precision:.1%}", f"{found.recall:.1%}", f"{found.f1:.1%}"]
+        for found in per_class(confusion, classes)
+    ]
+    show_table(["Class", "Images", "Precision", "Recall", "F1"], rows)

@@ -4,7 +4,6 @@ import secrets
 import time
 import traceback
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +11,22 @@ import torch
 
 from classlab import display
 from classlab.data.load import load_data
-from classlab.data.split import Dataset, digest
+from classlab.data.split import Dataset, Split, digest
+from classlab.description import describe
 from classlab.errors import ClasslabError, explain
 from classlab.files import write_json
 from classlab.hardware import Hardware, default_threads, threads
-from classlab.models.build import build_classifier
+from classlab.models.build import STATISTICS_IMAGES, build_classifier
 from classlab.models.classifier import Classifier
 from classlab.models.store import load_model, save_model, weights_digest
 from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
+from classlab.report.exhibits import prediction_galleries, setup_exhibits
+from classlab.report.page import write_report
 from classlab.resume import load_state, require_same_recipe
 from classlab.run import Row, Run
 from classlab.signals import Interrupted, Stop
-from classlab.terminal import console
+from classlab.terminal import console, say, warn
 from classlab.tracking import Tracker
 from classlab.training.checkpoint import State
 from classlab.training.evaluate import cached_features, confusion_matrix, predict_logits, score
@@ -70,13 +72,13 @@ class Job:
     def execute(self) -> None:
         try:
             self._begin()
-            data = load_data(self.recipe)
+            data = load_data(self.recipe, self.run.file_splits())
             model = build_classifier(self.recipe, data).to(self.hardware.device)
             self._fit(model, data)
             self._conclude(data)
         except Interrupted as interruption:
             self._abandon("interrupted", None, 128 + interruption.number)
-            console.print(f"\nInterrupted. Continue with:\n{self.launch.command(f'resume={self._quoted_folder()}')}")
+            console.print(f"\nInterrupted. Continue with:\n{self.launch.command(f'resume={self.run.folder}')}")
             raise
         except Exception as error:
             with suppress(OSError):
@@ -92,7 +94,6 @@ class Job:
             if not self.run.checkpoint_path.exists():
                 self.run.write_recipe(self.recipe)
             first = {
-                "status": "running",
                 "id": secrets.token_hex(6),
                 "name": self.launch.name or self.run.folder.resolve().name,
                 "group": self.launch.group,
@@ -103,7 +104,10 @@ class Job:
                 "versions": versions(),
                 "git_commit": git_commit(),
             }
-            self._record(**first | self.run.summary() | {"status": "running", "error": None})
+            earlier = self.run.summary()
+            # A run that failed before its first checkpoint starts afresh, perhaps with another recipe.
+            afresh = earlier.get("status") == "failed" and not self.run.checkpoint_path.exists()
+            self._record(**first | ({} if afresh else earlier) | {"status": "running", "error": None})
 
     def _fit(self, model: Classifier, data: Dataset) -> None:
         origin = {
@@ -126,8 +130,10 @@ class Job:
         )
         if self.team.leads:
             self.run.write_recipe(self.recipe)
+            if data.files:
+                write_json(self.run.files_path, data.files, indent=1)
             self.run.write_rows(state.rows)  # a kill may have come between a checkpoint and its rows
-            self._record(**self._describe(model, data))
+            self._record(**describe(self.recipe, model, data, self.hardware, self.team.size))
             display.show_plan(self.run.summary(), self.run)
             if state.epoch or state.losses:
                 console.print(f"Continuing after {state.epoch} epochs and {len(state.losses)} steps.")
@@ -147,23 +153,40 @@ class Job:
         self.team.leaders(None)  # waits until the file is there
         exact = Hardware(self.hardware.device)
         model = load_model(self.run.model_path, self.launch.config_dirs).to(exact.device)
-        name, split = list(data.splits.items())[-1]  # test, or else the nearest thing to it
-        if all(stage.on_features for stage in plan_stages(self.recipe)):
-            split = cached_features(model, split, exact)
-        logits = predict_logits(model, split, exact, self.team, "Testing")
+        name, images = list(data.splits.items())[-1]  # test, or else the nearest thing to it
+        on_features = all(stage.on_features for stage in plan_stages(self.recipe))
+        inputs = cached_features(model, images, exact) if on_features else images
+        logits = predict_logits(model, inputs, exact, self.team, "Testing")
         if not self.team.leads:
             return
-        confusion = confusion_matrix(logits, split.labels).tolist()
-        write_json(self.run.evaluation_path, {"split": name, "confusion": confusion})
+        write_json(
+            self.run.evaluation_path, {"split": name, "confusion": confusion_matrix(logits, images.labels).tolist()}
+        )
         with self.stop.held():
-            self._record(status="finished", **({} if name == "train" else {name: score(logits, split.labels)}))
+            self._record(status="finished", **({} if name == "train" else {name: score(logits, images.labels)}))
             summary = self.run.summary()
             display.show_result(summary)
-            display.say("Saved", f"{self.run.model_path} (epoch {summary['best_epoch']})")
+            say("Saved", f"{self.run.model_path} (epoch {summary['best_epoch']})")
+            if self.recipe.report:
+                self._report(model, data, images, logits)
+            self.tracker.log_results(self.recipe.logger.upload_images)
             self.tracker.finish(0)
             if self.tracker.where:
-                display.say("W&B", self.tracker.where)
+                say("W&B", self.tracker.where)
             self.stop.received = 0  # too late to matter
+
+    def _report(self, model: Classifier, data: Dataset, images: Split, logits: torch.Tensor) -> None:
+        try:
+            exhibits = setup_exhibits(model, data, self.recipe, STATISTICS_IMAGES)
+            exhibits["galleries"] |= prediction_galleries(images, logits, data.classes)
+            write_json(self.run.exhibits_path, exhibits)
+            say("Report", str(write_report(self.run)))
+        except Exception as error:
+            warn(
+                f"The model is saved, but its report failed ({explain(error)}). Try: classlab report {self.run.folder}"
+            )
+            with suppress(OSError):
+                self.run.log(traceback.format_exc())
 
     def _abandon(self, status: str, error: str | None, exit_code: int) -> None:
         with suppress(OSError):  # a full disk; `Run.status` still sees that nothing is running
@@ -186,42 +209,3 @@ class Job:
         if self.team.leads:
             seconds = {"total": time.monotonic() - self._started, "train": self._train_seconds}
             self.run.update_summary(**fields | {"seconds": seconds})
-
-    def _quoted_folder(self) -> str:
-        """The folder as a Hydra value, whose grammar gives most punctuation a meaning."""
-        folder = str(self.run.folder)
-        plain = folder.isascii() and all(letter.isalnum() or letter in "/._-" for letter in folder)
-        return folder if plain else '"{}"'.format(folder.replace('"', '\\"'))
-
-    def _describe(self, model: Classifier, data: Dataset) -> dict[str, Any]:
-        recipe, splits = self.recipe, data.splits
-        start = "pretrained weights" if recipe.model.starts_trained else "random weights"
-        methods = [component.target.rpartition(".")[2] for component in (recipe.optimizer, recipe.schedule)]
-        frozen = f", {' '.join(recipe.strategy.freeze)} frozen" * bool(recipe.strategy.freeze)
-        biases = f", bias rates x{recipe.optimizer.bias_lr_scale:g}" * (recipe.optimizer.bias_lr_scale != 1)
-        return {
-            "classes": data.classes,
-            "counts": {name: len(splits[name]) if name in splits else None for name in ("train", "val", "test")},
-            "data": {
-                "name": recipe.data.name,
-                "fingerprints": {name: split.fingerprint for name, split in splits.items()},
-                "class_counts": data.class_counts(),
-            },
-            "model": {
-                "name": recipe.model.name,
-                "parameters": sum(parameter.numel() for parameter in model.parameters()),
-                "image_size": model.preprocessing.size,
-                "start": start,
-            },
-            "training": f"{methods[0]}, {methods[1]} schedule, batch {recipe.data.batch_size}{biases}{frozen}",
-            "stages": [asdict(stage) for stage in plan_stages(recipe)],
-            "notices": data.notices,
-            "caveats": [start] * recipe.model.starts_trained + data.subsets,
-            "hardware": {
-                "device": str(self.hardware.device),
-                "name": self.hardware.name,
-                "precision": self.hardware.precision,
-                "threads": torch.get_num_threads(),
-                "processes": self.team.size,
-            },
-        }

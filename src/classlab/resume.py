@@ -35,8 +35,9 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         if before.get(key) != now.get(key)
     ]
     if changes:
+        named = "; ".join(changes[:4]) + " and more" * (len(changes) > 4)
         raise ClasslabError(
-            f"{run.folder} holds a run with another recipe: {'; '.join(changes[:4])}{' and more' * (len(changes) > 4)}.\n"
+            f"{run.folder} holds a run with another recipe: {named}.\n"
             "Leave the change out to continue it, or start a new run in another folder."
         )
 

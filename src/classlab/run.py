@@ -55,6 +55,14 @@ class Run:
         return self.folder / "evaluation.json"
 
     @property
+    def files_path(self) -> Path:
+        return self.folder / "files.json"
+
+    @property
+    def exhibits_path(self) -> Path:
+        return self.folder / "exhibits.json"
+
+    @property
     def model_path(self) -> Path:
         return self.folder / "model.safetensors"
 
@@ -87,6 +95,15 @@ class Run:
     def update_summary(self, **fields: Any) -> None:
         write_json(self.summary_path, {"format": FORMAT} | self.summary() | fields, indent=2)
 
+    def record_failure(self, recipe: Recipe, error: str) -> None:
+        """Say why a run ended, for one that could not say so itself. A live or finished run is left alone."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.status() not in ("running", "finished"):
+            if not self.config_path.exists():
+                self.write_recipe(recipe)
+            self.update_summary(status="failed", error=error)
+            self.log(f"Error: {error}")
+
     def status(self) -> str:
         """The summary's status, except that a run whose process was killed outright is `interrupted`."""
         status = self.summary().get("status", "running")
@@ -110,10 +127,15 @@ class Run:
 
     def evaluation(self) -> dict[str, Any] | None:
         """The saved model's `confusion` matrix (true class by predicted), and the `split` that it is from."""
-        if not self.evaluation_path.exists():
-            return None
-        with _readable(self.evaluation_path):
-            return json.loads(self.evaluation_path.read_bytes())
+        return _read_json(self.evaluation_path)
+
+    def exhibits(self) -> dict[str, Any]:
+        """The pictures and tables that the report cannot derive from the other files."""
+        return _read_json(self.exhibits_path) or {}
+
+    def file_splits(self) -> dict[str, str]:
+        """For a user's own images, the split that each file's content was in."""
+        return {file["content"]: file["split"] for file in _read_json(self.files_path) or [] if "split" in file}
 
     def log(self, text: str) -> None:
         with self.log_path.open("a", encoding="utf-8", errors="backslashreplace") as file:
@@ -129,6 +151,11 @@ class Run:
             raise ClasslabError(f"Another process is running {self.folder}. Wait for it, or stop it.") from None
         with lock:
             yield
+
+
+def _read_json(path: Path) -> Any:
+    with _readable(path):
+        return json.loads(path.read_bytes()) if path.exists() else None
 
 
 @contextmanager

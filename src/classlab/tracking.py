@@ -4,15 +4,21 @@ import netrc
 import os
 import shlex
 import traceback
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import astuple
+from io import BytesIO
 from typing import Any
 from urllib.parse import urlparse
+
+from PIL import Image
 
 from classlab.errors import first_line
 from classlab.provenance import Launch
 from classlab.recipe import Recipe, flatten
 from classlab.run import Row, Run
+from classlab.scores import per_class
 from classlab.terminal import warn
 
 CONNECT_SECONDS, FINISH_SECONDS = 10, 60
@@ -44,6 +50,33 @@ class Tracker:
             with self.guarded():
                 for row in rows:
                     self.client.log(row)
+
+    def log_results(self, with_images: bool) -> None:
+        """The confusion matrix and the per-class table."""
+        if not self.client:
+            return
+        import wandb
+
+        with self.guarded():
+            classes, confusion = self.run.summary()["classes"], (self.run.evaluation() or {})["confusion"]
+            cells = [
+                [true, predicted, images]
+                for true, row in zip(classes, confusion, strict=True)
+                for predicted, images in zip(classes, row, strict=True)
+                if images
+            ]
+            columns: Any = ["Actual", "Predicted", "nPredictions"]
+            fields = {name: name for name in columns}
+            scores = [list(astuple(found)) for found in per_class(confusion, classes)]
+            results: dict[str, Any] = {
+                "confusion_matrix": wandb.plot_table("wandb/confusion_matrix/v1", wandb.Table(columns, cells), fields),
+                "per_class": wandb.Table(["class", "images", "precision", "recall", "f1"], scores),
+            }
+            if with_images and (tiles := self.run.exhibits().get("galleries", {}).get("mistakes")):
+                pictures = (Image.open(BytesIO(b64decode(tile["data"]))) for tile in tiles)
+                captions = (" ".join(tile["caption"]) for tile in tiles)
+                results["mistakes"] = [wandb.Image(picture, caption=next(captions)) for picture in pictures]
+            self.client.log(results)
 
     def finish(self, exit_code: int) -> None:
         if self.client:

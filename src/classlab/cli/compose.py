@@ -1,5 +1,6 @@
 """From overrides on the command line to a checked recipe, through Hydra."""
 
+import argparse
 import os
 import re
 import secrets
@@ -22,7 +23,7 @@ from classlab.run import Run
 from classlab.trust import require_trusted
 
 GROUPS = ("model", "data", "augment", "optimizer", "schedule", "strategy", "logger", "experiment")
-PATH_KEYS = ("resume", "data.path", "data.root", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
+PATH_KEYS = ("data.path", "data.root", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def to_recipe(config: DictConfig) -> Recipe:
@@ -41,6 +42,18 @@ def _label(*, _root_: DictConfig) -> str:
 OmegaConf.register_new_resolver("label", _label, replace=True)
 OmegaConf.register_new_resolver("job_id", lambda *, _root_: to_recipe(_root_).identity(), replace=True)
 OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cache=True, replace=True)
+
+
+def split_arguments(arguments: list[str]) -> tuple[list[str], list[Path], list[str]]:
+    """Overrides, the user's config folder, and the flags that are Hydra's to handle."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    known, rest = parser.parse_known_args(arguments)
+    overrides = [item for item in rest if not item.startswith("-") and ("=" in item or item.startswith("~"))]
+    flags = [item for item in rest if item not in overrides]
+    if flags and not flags[0].startswith("-"):
+        raise ClasslabError(f"Cannot read {flags[0]}. Write settings as KEY=VALUE, such as model=lenet5.")
+    return overrides, [known.config_dir] if known.config_dir else [], flags
 
 
 def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:

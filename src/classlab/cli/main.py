@@ -6,6 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
+from classlab.cells import for_terminal
 from classlab.errors import ClasslabError, did_you_mean, explain
 from classlab.terminal import error_console
 
@@ -35,10 +36,12 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         importlib.import_module(f"classlab.cli.{command}").main(rest)
     except KeyboardInterrupt as interruption:
         sys.exit(128 + getattr(interruption, "number", 2))
+    except BrokenPipeError:  # piped into `head`
+        os._exit(141)
     except Exception as error:
         if os.environ.get("CLASSLAB_TRACEBACK"):
             raise
-        error_console.print(f"Error: {explain(error)}", style="red")
+        error_console.print(for_terminal(f"Error: {explain(error)}"), style="red")
         sys.exit(1)
     finally:
         gc.freeze()  # and once more at exit

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
     table = Table("Recipe", "Mark", "Test accuracy", "Time", "Result", "With", box=box.SIMPLE_HEAD)
     results = []
     for name in [word for word in words if "=" not in word] or QUICK:
-        console.rule(Text(name))
+        console.print(f"\n{name}", style="bold underline")
         result, cells, caveats = _attempt(name, overrides)
         table.add_row(name, *cells, Text(result, "green" if result in ("pass", "done") else "red"), caveats)
         results.append(result)

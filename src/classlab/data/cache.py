@@ -13,7 +13,7 @@ import xxhash
 from filelock import FileLock
 
 from classlab.data.split import digest
-from classlab.files import atomic_file, cache_folder, write_json
+from classlab.files import atomic_file, cache_folder
 from classlab.terminal import warn
 
 LAYOUT = 1  # part of every key: raise it when decoding or the files change
@@ -27,7 +27,7 @@ class Cached:
 
 def cached_array(kind: str, key: Any, compute: Callable[[], Iterable[np.ndarray]]) -> Cached:
     """The chunks that `compute` yields, joined. `key` is all that they depend on, as JSON values."""
-    path = _entry(kind, key)
+    path = entry_path(kind, key)
 
     def write() -> dict[str, Any]:
         hasher, count = xxhash.xxh3_128(), 0
@@ -48,7 +48,7 @@ def cached_array(kind: str, key: Any, compute: Callable[[], Iterable[np.ndarray]
 
 
 def cached_json(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
-    return _cached(_entry(kind, key), compute, lambda value: value)
+    return _cached(entry_path(kind, key), compute, lambda value: value)
 
 
 def read_only_tensor(array: np.ndarray) -> torch.Tensor:
@@ -56,21 +56,38 @@ def read_only_tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
-def _entry(kind: str, key: Any) -> Path:
+def entry_path(kind: str, key: Any) -> Path:
     return cache_folder(kind) / f"{digest(json.dumps([LAYOUT, key]))}.bin"
+
+
+def read_record(path: Path) -> Any:
+    """What `write_record` stored, or None where that is missing or damaged."""
+    if not path.exists():
+        return None
+    checksum, _, text = path.read_bytes().partition(b"\n")
+    if xxhash.xxh3_128_hexdigest(text).encode() == checksum:
+        return json.loads(text)
+    _report_damage(path)
+    return None
+
+
+def write_record(path: Path, value: Any) -> None:
+    text = json.dumps(value).encode()
+    with atomic_file(path) as file:
+        file.write(xxhash.xxh3_128_hexdigest(text).encode() + b"\n" + text)
 
 
 def _cached(path: Path, write: Callable[[], Any], read: Callable[[Any], Any]) -> Any:
     header = path.with_suffix(".json")
     with FileLock(path.with_suffix(".lock")):
-        if header.exists():
+        if (value := read_record(header)) is not None:
             try:
-                value, checksum = json.loads(header.read_bytes())
-                if digest(json.dumps(value)) == checksum:
-                    return read(value)
-            except (OSError, ValueError, TypeError):
-                pass
-            warn(f"The cache entry {header.with_suffix('')} is damaged. Building it again.")
-        value = write()
-        write_json(header, [value, digest(json.dumps(value))])
-        return read(value)
+                return read(value)
+            except (FileNotFoundError, ValueError):
+                _report_damage(path)
+        write_record(header, write())
+        return read(read_record(header))
+
+
+def _report_damage(path: Path) -> None:
+    warn(f"The cache entry {path} is damaged. Building it again.")

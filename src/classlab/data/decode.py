@@ -1,20 +1,43 @@
 """From an image file to the uint8 pixels that a model is given, the same in training and in prediction."""
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from io import BytesIO
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps
+
+from classlab.cores import usable_cores
+from classlab.errors import first_line
 
 Shape = tuple[int, int, int]  # height, width, channels
+Source = Path | BinaryIO | Image.Image
+T = TypeVar("T")
+R = TypeVar("R")
 
 LARGEST_KEPT = 256
+MAX_PIXELS = 500_000_000  # the largest cameras reach 400 million, by joining several exposures
+# Named, because some of Pillow's other readers start outside programs.
+FORMATS = ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO"]
+
+pillow_heif.register_heif_opener()
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `_opened` refuses those files
+
+
+class Unreadable(OSError):
+    """A file that gives no picture. The message is the reason."""
 
 
 def probe(file: Path | BinaryIO) -> Shape:
     """An image's shape, from its header."""
-    with Image.open(file) as image:
+    with _opened(file) as image:
         return image.height, image.width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
@@ -27,10 +50,58 @@ def stored_shape(shapes: Collection[Shape], size: int) -> Shape:
     return height, width, max(shape[2] for shape in shapes)
 
 
-def decode(file: Path | BinaryIO, shape: Shape) -> np.ndarray:
-    """The whole picture, resized to `shape`."""
+def decode(source: Source, shape: Shape) -> np.ndarray:
+    """The whole picture, as a viewer shows it, resized to `shape`."""
     height, width, channels = shape
-    with Image.open(file) as image:
+    with _opened(source) as image:
+        # JPEG can decode straight to as little as an eighth of its size, several times faster.
+        image.draft(None, (max(height, width) * 3 // 2,) * 2)
         ImageOps.exif_transpose(image, in_place=True)
-        converted = image.convert("L" if channels == 1 else "RGB")
-    return np.asarray(converted.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
+        shown = _as_shown(image).convert("L" if channels == 1 else "RGB")
+        return np.asarray(shown.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R | Unreadable]]:
+    """Each item with its result or its reason for having none, in order, from all cores and in bounded memory."""
+
+    def attempt(item: T) -> tuple[T, R | Unreadable]:
+        try:
+            return item, function(item)
+        except OSError as error:
+            return item, Unreadable(error.strerror or first_line(error))
+
+    cores, remaining = usable_cores(), iter(items)
+    with ThreadPoolExecutor(cores) as pool:  # Pillow lets go of the interpreter while it decodes
+        while batch := list(islice(remaining, 32 * cores)):
+            yield from pool.map(attempt, batch)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Image.Image]:
+    too_large = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    try:
+        with source.copy() if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Unreadable(too_large)
+            yield image
+    except Image.DecompressionBombError:
+        raise Unreadable(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable("not an image in a known format") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders raise all kinds on damaged files
+        raise Unreadable(getattr(error, "strerror", None) or first_line(error)) from error
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
+        levels = np.asarray(image, np.float32)
+        white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
+        return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        screen = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, BytesIO(profile), screen, outputMode="RGB") or image
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image

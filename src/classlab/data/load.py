@@ -1,15 +1,15 @@
 """From a recipe to the training, validation and test images that a run uses."""
 
 from dataclasses import replace
+from typing import Any
 
-from classlab.data.split import Dataset, Split
+from classlab.data.split import VAL_FRACTION, Dataset, Split
 from classlab.errors import ClasslabError
 from classlab.recipe import Data, Recipe
 
-VAL_FRACTION = 0.1
 
-
-def load_data(recipe: Recipe) -> Dataset:
+def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
+    """`earlier` is a run's record of its files' splits, for sources that draw their own."""
     config = recipe.data
     data: Dataset = config.call(
         name=config.name,
@@ -17,6 +17,7 @@ def load_data(recipe: Recipe) -> Dataset:
         path=config.path,
         size=config.image_size or recipe.model.max_size,
         val_fraction=config.val_fraction,
+        earlier=earlier or {},
     )
     if len(data.classes) < 2:
         raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
@@ -30,8 +31,8 @@ def load_data(recipe: Recipe) -> Dataset:
         subsets.append(f"{len(test):,} of {len(data.test):,} test images")
     data = replace(data, test=test, subsets=subsets)
     if recipe.trainer.dry_run:
-        one_batch = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
-        data = Dataset(data.classes, **one_batch, notices=data.notices, subsets=["dry run: one batch"])
+        one_batch: dict[str, Any] = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
+        data = replace(data, **one_batch, subsets=["dry run: one batch"])
     return data
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from classlab.data.decode import Shape, decode, probe
 from classlab.errors import ClasslabError, did_you_mean, first_line
@@ -61,11 +62,18 @@ def survey(files: dict[str, list[Path]], label: str | None) -> dict[str, Any]:
                 f"{files[split][0].parent} has {split} images labelled {unknown.pop()}, which is not a "
                 "training class. Remove them, or choose another column with data.label."
             )
-    paths = [path for split in values for path in files[split]]
+    shapes, checksums = set(), {}
+    for split in values:
+        hasher = xxhash.xxh3_128()
+        for batch in _map_images(lambda file: (probe(file), file.getvalue()), files[split], "Checking"):
+            shapes |= {shape for shape, _ in batch}
+            hasher.update(b"".join(content for _, content in batch))
+        checksums[split] = hasher.hexdigest()
     return {
         "classes": classes or [str(value) for value in known],
         "labels": {split: [index[value] for value in found] for split, found in values.items()},
-        "shapes": sorted({shape for shapes in _map_images(probe, paths, "Checking") for shape in shapes}),
+        "shapes": sorted(shapes),
+        "checksums": checksums,
     }
 
 

@@ -134,5 +134,6 @@ def _dataset(key: Any, about: dict[str, Any], pixels: Callable[[str], Any]) -> D
     splits = {}
     for name, labels in about["labels"].items():
         images = cached_array("images", [key, name], partial(pixels, name))
-        splits[name] = Split.whole(images.array, torch.from_numpy(np.array(labels)), images.checksum)
+        checksum = about.get("checksums", {}).get(name, images.checksum)  # of the files, where they may be resized
+        splits[name] = Split.whole(images.array, torch.from_numpy(np.array(labels)), checksum)
     return Dataset(about["classes"], splits["train"], splits.get("val"), splits.get("test"))

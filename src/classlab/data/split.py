@@ -8,6 +8,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+VAL_FRACTION = 0.1
+
 
 @dataclass(frozen=True)
 class Split:
@@ -16,7 +18,7 @@ class Split:
     store: Tensor  # uint8 images as (count, height, width, channels), or features as (count, width)
     rows: Tensor
     labels: Tensor
-    fingerprint: str  # of the items' pixels, labels and order
+    fingerprint: str  # of the items, their labels and their order; the same at any stored size
 
     @classmethod
     def whole(cls, store: Tensor, labels: Tensor, checksum: str | None = None) -> "Split":
@@ -73,6 +75,7 @@ class Dataset:
     test: Split | None = None
     notices: list[str] = field(default_factory=list)  # what the user should know before training
     subsets: list[str] = field(default_factory=list)  # named beside every accuracy
+    files: list[dict[str, str]] = field(default_factory=list)  # each file with its split, or why it is left out
 
     @property
     def splits(self) -> dict[str, Split]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from classlab.errors import ClasslabError, first_line
+from classlab.models.winograd import use_winograd
 from classlab.recipe import Count, Model, Section
 
 
@@ -36,6 +37,7 @@ class Classifier(nn.Module):
         self.backbone = network
         self.eval()
         self.head = self._take_head()
+        use_winograd(self.backbone)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -49,13 +51,19 @@ class Classifier(nn.Module):
         size = self.preprocessing.size
         side = size if self.training else round(size / self.preprocessing.eval_crop)
         planes = torch.addcmul(self.offset, images.permute(0, 3, 1, 2).float(), self.scale)
-        if planes.shape[2:] != (side, side):
-            shrinks = max(planes.shape[2:]) > side
-            planes = F.interpolate(planes, side, mode=self.preprocessing.interpolation, antialias=shrinks)
-        if side != size:
-            margin = (side - size) // 2
-            planes = planes[:, :, margin : margin + size, margin : margin + size]
+        count, channels, height, width = planes.shape
+        if not height == width == side == size:
+            # As two matrix products, which is many times faster than `interpolate` on three channels.
+            rows = (planes @ self._resampling(width, side).T).permute(0, 2, 3, 1).reshape(count, height, -1)
+            pixels = torch.bmm(self._resampling(height, side).expand(count, -1, -1), rows)
+            planes = pixels.view(count, size, size, channels).permute(0, 3, 1, 2)
         return planes.contiguous(memory_format=torch.channels_last)
+
+    def _resampling(self, length: int, side: int) -> Tensor:
+        """The matrix that resizes a line of pixels to `side`, and keeps the part that the network sees."""
+        size, identity = self.preprocessing.size, torch.eye(length, device=self.scale.device)[None, None]
+        matrix = F.interpolate(identity, (side, length), mode=self.preprocessing.interpolation, antialias=length > side)
+        return matrix[0, 0, (side - size) // 2 :][:size]
 
     def example(self, count: int = 2) -> Tensor:
         """Blank input of the right shape."""

@@ -1,0 +1,81 @@
+"""A saved model's logits on labelled images: its run's held-out ones, or any others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from classlab.data.decode import Unreadable
+from classlab.data.load import load_data
+from classlab.data.photos.listing import list_folder
+from classlab.data.photos.store import content_digest
+from classlab.data.photos.table import list_table
+from classlab.display import SPLIT_TITLES
+from classlab.errors import ClasslabError, did_you_mean
+from classlab.hardware import Hardware
+from classlab.predictor import Predictor
+from classlab.run import Run
+from classlab.terminal import progress, warn
+from classlab.training.evaluate import predict_logits
+from classlab.trust import require_trusted
+
+
+@dataclass(frozen=True)
+class Assessment:
+    logits: torch.Tensor
+    labels: torch.Tensor
+    description: str
+    caveats: list[str]
+
+
+def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) -> Assessment:
+    """On the run's test split or, where it has none, its validation split."""
+    run = Run(folder)
+    if not run.config_path.exists():
+        raise ClasslabError(f"{folder} holds no run, so the model's test set is unknown. Add --data DIR.")
+    recipe, summary = run.recipe(), run.summary()
+    require_trusted("data", recipe.data, config_dirs)
+    data = load_data(recipe, run.file_splits())
+    name, split = list(data.splits.items())[-1]
+    if name == "train":
+        raise ClasslabError("This run held out no images. Add --data DIR.")
+    if data.classes != predictor.classes or summary["data"]["fingerprints"].get(name) != split.fingerprint:
+        raise ClasslabError(
+            f"The run's {SPLIT_TITLES[name]} images have changed since it trained. Put them back, or add --data DIR."
+        )
+    logits = predict_logits(predictor.model, split, Hardware(predictor.device))
+    return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"])
+
+
+def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessment:
+    """On a folder or table. Of one that is already split, only the most held-out part counts."""
+    columns = dict.fromkeys(("path", "label", "split"))
+    photos = list_table(location, columns) if location.is_file() else list_folder(location)
+    present = {photo.split for photo in photos if not photo.problem}
+    part = next((split for split in ("test", "val") if split in present), None)
+    for photo in photos:
+        if photo.problem:
+            warn(f"Skipped {photo.path}: {photo.problem}.")
+    photos = [photo for photo in photos if not photo.problem and part in (None, photo.split)]
+    index = {name: position for position, name in enumerate(predictor.classes)}
+    if unknown := sorted({photo.label for photo in photos} - index.keys()):
+        raise ClasslabError(f"The model has no class {unknown[0]}. {did_you_mean(unknown[0], index)}")
+
+    trained_on = {content for content, split in Run(folder).file_splits().items() if split == "train"}
+    rows, labels, seen = [], [], 0
+    with progress("Evaluating", len(photos)) as advance:
+        for photo, (_, result) in zip(photos, predictor.logits(photo.path for photo in photos), strict=True):
+            if isinstance(result, Unreadable):
+                warn(f"Skipped {photo.path}: {result}.")
+            else:
+                rows.append(result)
+                labels.append(index[photo.label])
+                seen += bool(trained_on) and content_digest(photo.path) in trained_on
+            advance(1)
+    if not rows:
+        raise ClasslabError(f"{location} gives no labelled images. It needs one subfolder for each class.")
+    caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
+    caveats += [f"{seen:,} images that the model trained on"] * bool(seen)
+    description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
+    return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats)

@@ -1,0 +1,1 @@
+"""A user's own images, from a folder or a table."""

@@ -1,0 +1,78 @@
+"""Which files there are, and what a folder's layout says about them."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from classlab.errors import ClasslabError
+
+CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin", "icon\r"}
+SPLIT_WORDS = {
+    "train": "train|training",
+    "val": "val|valid|validate|validation|validating|dev|eval|evaluation",
+    "test": "test|testing|holdout",
+}
+
+
+@dataclass(slots=True)
+class Photo:
+    path: Path
+    label: str
+    split: str | None = None  # None until one is drawn
+    problem: str | None = None  # why it is left out
+    content: str = ""  # a digest of the file's bytes
+    row: int = -1  # in the store of pixels
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as `Training`, `test_set` or `seg_train` stands for."""
+    for split, words in SPLIT_WORDS.items():
+        if re.fullmatch(rf"(seg_)?({words})([ _-]?(set|data|dataset|images|\d+))?", name.strip().lower()):
+            return split
+    return None
+
+
+def as_label(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
+
+
+def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """Every file below `folder` in order of name, without what systems and editors leave behind."""
+    real = os.path.realpath(folder)
+    if real not in above:  # a link may lead back up
+        for entry in _entries(folder):
+            if entry.is_dir():
+                yield from walk(folder / entry.name, above | {real})
+            else:
+                yield folder / entry.name
+
+
+def list_folder(root: Path) -> list[Photo]:
+    """The files of ROOT/CLASS/..., or of ROOT/SPLIT/CLASS/..."""
+    if not root.is_dir():
+        hint = "For a table, use data=csv." if root.is_file() else "Check the path."
+        raise ClasslabError(f"{root} is not a folder. {hint}")
+    folders = [entry.name for entry in _entries(root) if entry.is_dir()]
+    splits = {name: split for name in folders if (split := split_named(name))}
+    # Beside `bus` and `car`, a lone `train` is a class.
+    is_split = len(set(splits.values())) > 1 or len(splits) == len(folders)
+    photos, depth = [], len(root.parts)
+    for path in walk(root):
+        *above, _ = path.parts[depth:]
+        split = splits.get(above[0]) if is_split and above else None
+        if split:
+            above = above[2:] if above[1:2] == above[:1] and len(above) > 2 else above[1:]  # train/train/CLASS
+        if above and (split or not is_split):
+            photos.append(Photo(path, as_label(above[0]), split))
+        else:
+            photos.append(Photo(path, "", problem="not in a split's folder" if above else "not in a class's folder"))
+    return photos
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
+    return sorted(kept, key=lambda entry: entry.name)

@@ -1,0 +1,51 @@
+"""A run's set-up as plain data: what the plan, the summary and the report all show."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from classlab.data.split import Dataset
+from classlab.hardware import Hardware
+from classlab.models.classifier import Classifier
+from classlab.recipe import Recipe
+from classlab.training.stages import plan_stages
+
+
+def describe(
+    recipe: Recipe, model: Classifier, data: Dataset, hardware: Hardware, processes: int = 1
+) -> dict[str, Any]:
+    splits = data.splits
+    start = "pretrained weights" if recipe.model.starts_trained else "random weights"
+    optimizer, schedule = (component.target.rpartition(".")[2] for component in (recipe.optimizer, recipe.schedule))
+    training = [optimizer, f"{schedule} schedule", f"batch {recipe.data.batch_size}"]
+    if recipe.optimizer.bias_lr_scale != 1:
+        training.append(f"bias rates x{recipe.optimizer.bias_lr_scale:g}")
+    if recipe.strategy.freeze:
+        training.append(f"frozen: {' '.join(recipe.strategy.freeze)}")
+    return {
+        "classes": data.classes,
+        "counts": {name: len(splits[name]) if name in splits else None for name in ("train", "val", "test")},
+        "data": {
+            "name": recipe.data.name,
+            "fingerprints": {name: split.fingerprint for name, split in splits.items()},
+            "class_counts": data.class_counts(),
+        },
+        "model": {
+            "name": recipe.model.name,
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "image_size": model.preprocessing.size,
+            "start": start,
+        },
+        "training": ", ".join(training),
+        "stages": [asdict(stage) for stage in plan_stages(recipe)],
+        "notices": data.notices,
+        "caveats": [start] * recipe.model.starts_trained + data.subsets,
+        "hardware": {
+            "device": str(hardware.device),
+            "name": hardware.name,
+            "precision": hardware.precision,
+            "threads": torch.get_num_threads(),
+            "processes": processes,
+        },
+    }

@@ -1,0 +1,78 @@
+"""A saved model, applied to image files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from classlab.data.decode import Unreadable, decode, in_parallel
+from classlab.data.photos.listing import walk
+from classlab.hardware import choose_device
+from classlab.models.store import load_model
+from classlab.training.evaluate import inference_batch_size
+
+Input = str | Path | Image.Image
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The likeliest classes for one image, best first, or the `error` that kept it from being read."""
+
+    path: Path | None  # None for an image that was given in memory
+    top: list[tuple[str, float]] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def label(self) -> str | None:
+        return self.top[0][0] if self.top else None
+
+    @property
+    def confidence(self) -> float | None:
+        return self.top[0][1] if self.top else None
+
+
+class Predictor:
+    def __init__(self, location: str | Path, device: str = "auto", config_dirs: Sequence[Path] = ()) -> None:
+        self.device = choose_device(device)
+        self.model = load_model(location, config_dirs).to(self.device)
+        self.classes = self.model.classes
+
+    def predict(self, inputs: Input | Iterable[Input], top_k: int = 1) -> list[Prediction]:
+        """A prediction for each file, each file below each folder, and each Pillow image."""
+        return list(self.stream(inputs, top_k))
+
+    def stream(self, inputs: Input | Iterable[Input], top_k: int = 1) -> Iterator[Prediction]:
+        """The same as `predict`, one at a time and in constant memory."""
+        for source, result in self.logits(_expand([inputs] if isinstance(inputs, Input) else inputs)):
+            path = source if isinstance(source, Path) else None
+            if isinstance(result, Unreadable):
+                yield Prediction(path, error=str(result))
+            else:
+                chances, places = result.softmax(0).topk(min(top_k, len(self.classes)))
+                names = [self.classes[place] for place in places.tolist()]
+                yield Prediction(path, list(zip(names, chances.tolist(), strict=True)))
+
+    def logits(
+        self, sources: Iterable[Path | Image.Image]
+    ) -> Iterator[tuple[Path | Image.Image, torch.Tensor | Unreadable]]:
+        decoded = in_parallel(lambda source: decode(source, self.model.preprocessing.stored_shape), sources)
+        while batch := list(islice(decoded, inference_batch_size(self.model, self.device))):
+            readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
+            with torch.no_grad():
+                rows = iter(self.model(torch.from_numpy(np.stack(readable)).to(self.device)).cpu() if readable else [])
+            for source, pixels in batch:
+                yield source, pixels if isinstance(pixels, Unreadable) else next(rows)
+
+
+def _expand(inputs: Iterable[Input]) -> Iterator[Path | Image.Image]:
+    for item in inputs:
+        if isinstance(item, Image.Image):
+            yield item
+        elif Path(item).is_dir():
+            yield from walk(Path(item))
+        else:
+            yield Path(item)

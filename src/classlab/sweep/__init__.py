@@ -1,0 +1,1 @@
+"""Many runs: queueing them, watching them and comparing them."""

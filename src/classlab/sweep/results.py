@@ -1,0 +1,124 @@
+"""Runs folded over their seeds and ranked on validation, with one table for each version of the data."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from classlab.errors import ClasslabError
+from classlab.run import Run
+
+SCORES = ("val", "test")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: Run
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+    status: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Runs that differ only in their seed."""
+
+    settings: dict[str, str]  # only those that differ within the table
+    outcomes: list[Outcome]
+
+    @property
+    def finished(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == "finished"]
+
+    @property
+    def caveats(self) -> str:
+        return "; ".join(self.outcomes[0].summary.get("caveats", []))
+
+    def values(self, section: str, key: str = "accuracy") -> list[float]:
+        return [outcome.summary[section][key] for outcome in self.finished if outcome.summary.get(section)]
+
+    def mean(self, section: str, key: str = "accuracy") -> float | None:
+        return statistics.fmean(values) if (values := self.values(section, key)) else None
+
+    def deviation(self, section: str) -> float | None:
+        return statistics.stdev(values) if len(values := self.values(section)) > 1 else None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    title: str
+    entries: list[Entry]  # best first, then those with no validation score
+
+    def rank(self, place: int) -> str:
+        return "" if self.entries[place].mean("val") is None else str(place + 1)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rankings: list[Ranking]
+    problems: list[str]  # a line for each run that has no result
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    found = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise ClasslabError(f"There is no folder {folder}. Give the folders of runs or sweeps.")
+        for place, below, files in os.walk(folder):
+            below.sort()
+            if "summary.json" in files and "config.yaml" in files:
+                found[os.path.realpath(place)] = Run(Path(place))
+                below.clear()
+    if not found:
+        raise ClasslabError("No runs were found. Give the folders of runs or sweeps, such as outputs/.")
+    return list(found.values())
+
+
+def compare(runs: Iterable[Run]) -> Comparison:
+    by_data, problems = defaultdict(list), []
+    for run in runs:
+        try:
+            outcome = Outcome(run, run.recipe().settings(), run.summary(), run.status())
+        except ClasslabError as error:
+            problems.append(str(error))
+            continue
+        if outcome.status != "finished":
+            problems.append(f"{run.folder}: {outcome.status}. {outcome.summary.get('error') or ''}".strip())
+        if "data" in outcome.summary:
+            by_data[str(outcome.summary["data"]["fingerprints"])].append(outcome)
+    return Comparison([_rank(outcomes) for outcomes in by_data.values()], problems)
+
+
+def differing(settings: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """Each run's values, as text, of the settings that tell the runs apart."""
+    keys = list(dict.fromkeys(key for one in settings for key in one))
+    # An argument that only some choices have, always with one value, says nothing more than the choice does.
+    varied = [key for key in keys if len({str(one[key]) for one in settings if key in one}) > 1]
+    varied = [key for key in varied if key.replace("_target_", "name") not in set(varied) - {key}]
+    return [{key.removesuffix("._target_"): _text(key, one.get(key, "")) for key in varied} for one in settings]
+
+
+def _text(key: str, value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(_text(key, item) for item in value)}]"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return value.rpartition(".")[2] if key.endswith("_target_") else str(value)
+
+
+def _rank(outcomes: list[Outcome]) -> Ranking:
+    # The data is the same here, wherever it was read from.
+    shown = differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes])
+    entries: dict[str, Entry] = {}
+    for settings, outcome in zip(shown, outcomes, strict=True):
+        entries.setdefault(str(settings), Entry(settings, [])).outcomes.append(outcome)
+    ranked = sorted(
+        entries.values(), key=lambda entry: (-(entry.mean("val") or 0), entry.mean("val", "loss") or float("inf"))
+    )
+    summary = outcomes[0].summary
+    counts = ", ".join(f"{count:,} {name}" for name, count in summary["counts"].items() if count)
+    fingerprint = "".join(digest[:2] for digest in summary["data"]["fingerprints"].values())
+    return Ranking(f"{summary['data']['name']} ({counts}; data {fingerprint})", ranked)
