@@ -3,13 +3,16 @@ BIN := .venv/bin
 # Overrides for train and the milestones: make train ARGS="model=simple_cnn seed=1"
 ARGS ?=
 
-.PHONY: train test lint install milestones
+.PHONY: train test test-slurm lint install milestones
 
 train: .venv/.installed
 	$(BIN)/python train.py $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal -q
+
+test-slurm: .venv/.installed-dev
+	TEST_SLURM=1 scripts/with_slurm.sh $(BIN)/pytest -q tests/test_slurm.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

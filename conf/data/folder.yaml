@@ -6,6 +6,5 @@ defaults:
 data:
   _target_: classlab.data.photos.sources.folder
   name: folder
-  path: ???
   batch_size: 16
   test_fraction: null  # null: 0.15 of an unsplit folder

@@ -9,7 +9,7 @@ defaults:
 
 mark: 0.90
 data: {batch_size: 32, image_size: 128, interpolation: bicubic, limit: 10000, val_fraction: 0}
-optimizer: {lr: 0.002}
+optimizer: {lr: 0.003}
 schedule: {warmup: 0.1}
 strategy:
   # The early layers take most of the time, and the last ones hold most of the parameters.

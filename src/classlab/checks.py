@@ -76,6 +76,8 @@ def _check_against_libraries(recipe: Recipe) -> None:
         raise ClasslabError(f"{model.name} has no pretrained weights. Try model=resnet18, or model.weights=RUN_DIR.")
     if model.function() is timm_backbone:
         timm_config(model.name)
+    if data.takes("path") and not data.path:
+        raise ClasslabError("data.path needs a value. Add data.path=... to the command.")
     if data.path and not data.takes("path"):
         raise ClasslabError(f"data={data.name} does not read data.path. Add data=folder or data=csv.")
     try:

@@ -23,7 +23,7 @@ from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
 from classlab.report.exhibits import prediction_galleries, setup_exhibits
 from classlab.report.page import write_report
-from classlab.resume import load_state, require_same_recipe
+from classlab.resume import Mismatch, load_state, require_same_recipe
 from classlab.run import Row, Run
 from classlab.signals import Interrupted, Stop
 from classlab.terminal import console, say, warn
@@ -64,7 +64,8 @@ class Job:
         self.recipe, self.run, self.launch = recipe, run, launch
         self.hardware, self.team, self.stop = hardware, team, stop
         self.tracker = Tracker(run)
-        earlier = run.summary().get("seconds", {})
+        self._earlier = run.summary()
+        earlier = self._earlier.get("seconds", {})
         self._started = time.monotonic() - earlier.get("total", 0)
         self._train_seconds = earlier.get("train", 0)
         self._epochs_shown = 0
@@ -79,6 +80,10 @@ class Job:
         except Interrupted as interruption:
             self._abandon("interrupted", None, 128 + interruption.number)
             console.print(f"\nInterrupted. Continue with:\n{self.launch.command(f'resume={self.run.folder}')}")
+            raise
+        except Mismatch:
+            if self.team.leads:
+                self.run.update_summary(**self._earlier)
             raise
         except Exception as error:
             with suppress(OSError):
@@ -104,7 +109,7 @@ class Job:
                 "versions": versions(),
                 "git_commit": git_commit(),
             }
-            earlier = self.run.summary()
+            earlier = self._earlier
             # A run that failed before its first checkpoint starts afresh, perhaps with another recipe.
             afresh = earlier.get("status") == "failed" and not self.run.checkpoint_path.exists()
             self._record(**first | ({} if afresh else earlier) | {"status": "running", "error": None})

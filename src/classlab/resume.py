@@ -18,6 +18,10 @@ ORIGINS = {
 }
 
 
+class Mismatch(ClasslabError):
+    """The run is sound, but cannot continue on what is here now."""
+
+
 def require_same_recipe(run: Run, recipe: Recipe) -> None:
     summary = run.summary()
     if not run.config_path.exists():
@@ -49,7 +53,7 @@ def load_state(run: Run, origin: dict[str, str]) -> State:
     state = State.load(run.checkpoint_path)
     for key, change in ORIGINS.items():
         if state.origin.get(key) != origin.get(key):
-            raise ClasslabError(
+            raise Mismatch(
                 f"Cannot continue from {run.checkpoint_path}: {change}. Put back what was there, or start a new run."
             )
     return state

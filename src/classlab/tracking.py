@@ -27,6 +27,7 @@ CONNECT_SECONDS, FINISH_SECONDS = 10, 60
 class Tracker:
     def __init__(self, run: Run) -> None:
         self.run = run
+        self._warned: set[str] = set()
         self.client: Any = None  # the W&B run, while there is one
         self.where: str | None = None  # its address, or the command that uploads it
 
@@ -93,7 +94,9 @@ class Tracker:
         try:
             yield
         except Exception as error:
-            warn(f"W&B failed: {first_line(error).rstrip('.')}. {consequence}.")
+            if (message := f"W&B failed: {first_line(error).rstrip('.')}. {consequence}.") not in self._warned:
+                self._warned.add(message)
+                warn(message)
             with suppress(OSError):
                 self.run.log(traceback.format_exc())
 

@@ -30,8 +30,11 @@ def to_recipe(config: DictConfig) -> Recipe:
     settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
         return Recipe.parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
-    except MissingMandatoryValue as error:
-        raise ClasslabError(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from None
+    except OmegaConfBaseException as error:
+        if found := re.search(r"Missing mandatory value: (\S+)", str(error)):
+            key = error.full_key if isinstance(error, MissingMandatoryValue) else found[1]
+            raise ClasslabError(f"{key} needs a value. Add {key}=... to the command.") from None
+        raise ClasslabError(f"{error.full_key} is not valid: {first_line(error)}.") from None
 
 
 def _label(*, _root_: DictConfig) -> str:

@@ -7,12 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
 from classlab.run import Run
-from classlab.terminal import console
+from classlab.terminal import console, show_table
 
 QUICK = ["lenet5_cifar10", "resnet18_cifar10", "frozen_cifar10"]
 
@@ -22,15 +18,14 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("words", nargs="*", metavar="NAME|KEY=VALUE", help=f"default: {' '.join(QUICK)}")
     words = parser.parse_args(arguments).words
     overrides = [word for word in words if "=" in word]
-    table = Table("Recipe", "Mark", "Test accuracy", "Time", "Result", "With", box=box.SIMPLE_HEAD)
-    results = []
+    rows, results = [], []
     for name in [word for word in words if "=" not in word] or QUICK:
         console.print(f"\n{name}", style="bold underline")
         result, cells, caveats = _attempt(name, overrides)
-        table.add_row(name, *cells, Text(result, "green" if result in ("pass", "done") else "red"), caveats)
+        rows.append([name, caveats, *cells, result])
         results.append(result)
-    console.print(table)
-    sys.exit(bool({"miss", "failed"} & set(results)))
+    show_table(["Recipe", "With", "Mark", "Test accuracy", "Time", "Result"], rows, left=2)
+    sys.exit(1 if {"miss", "failed"} & set(results) else 0)
 
 
 def _attempt(name: str, overrides: list[str]) -> tuple[str, list[str], str]:

@@ -1,0 +1,148 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CONF, ROOT, recipe, summary
+
+from classlab.data.split import Dataset, Split
+from classlab.hardware import Hardware
+from classlab.models.build import build_classifier
+from classlab.training.stages import plan_stages
+from classlab.training.step import Stepper
+from classlab.training.team import Team
+
+
+def options(*groups):
+    return [f"{group}={path.stem}" for group in groups for path in sorted((ROOT / "conf" / group).glob("*.yaml"))]
+
+
+@pytest.mark.parametrize("option", options("augment", "optimizer", "schedule", "strategy", "logger"))
+def test_every_option_trains(train, option):
+    folder = train(f"--config-dir={CONF}", "model=tiny", option, "trainer.dry_run=true")
+    assert summary(folder)["status"] == "finished"
+
+
+@pytest.mark.parametrize("option", options("model"))
+@pytest.mark.parametrize("shape", [(28, 28, 1), (40, 48, 3)])
+def test_every_model_adapts_and_takes_a_step(option, shape):
+    if shape[2] == 1 and option in ("model=vgg16", "model=resnet50"):
+        pytest.skip("slow, and built as resnet18 is")
+    chosen = recipe(option, "model.pretrained=false", "optimizer=sgd", "optimizer.momentum=0")
+    images, labels = torch.randint(256, (3, *shape), dtype=torch.uint8), torch.arange(3)
+    model = build_classifier(chosen, Dataset(list("abc"), Split.whole(images, labels)))
+    before = model.head.weight.clone()
+    stepper = Stepper(model, plan_stages(chosen)[0], chosen, Hardware(torch.device("cpu")), Team())
+    stepper.begin_epoch()
+    assert stepper(images, labels, torch.rand(3, 17), 1.0, 3).isfinite().all()
+    assert model.head.out_features == 3 and not torch.equal(before, model.head.weight)
+
+
+@pytest.mark.parametrize("option", options("experiment"))
+def test_every_experiment_trains(train, option, monkeypatch):
+    if recipe(option).model.pretrained:  # the real architecture, without a download
+        import timm
+
+        create = timm.create_model
+        monkeypatch.setattr("classlab.hub.download", lambda *_: "unused")
+        monkeypatch.setattr(timm, "create_model", lambda name, **rest: create(name, **rest | {"pretrained": False}))
+    folder = train(option, "data=sample", "trainer.dry_run=true", "data.batch_size=2")
+    assert summary(folder)["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
+        ("+optimizer.lrr=1", "Did you mean optimizer.lr?"),
+        ("++trainer.epoch=1", "Did you mean trainer.epochs?"),
+        ("+data.batchsize=1", "Did you mean data.batch_size?"),
+        ("+model.widht=1", "Did you mean model.widths?"),
+        ("+seeed=1", "Did you mean seed?"),
+        ("epochs=3", "Did you mean trainer.epochs?"),
+        ("lr=3", "Did you mean optimizer.lr?"),
+        ("modle=lenet5", "Did you mean model?"),
+        ("optimiser.lr=1", "Did you mean optimizer.lr?"),
+        ("model=lenet", "Did you mean lenet5?"),
+        ("experiment=lenet5_cifar", "Did you mean lenet5_cifar10?"),
+        ("model=timm model.name=resnett18", "Did you mean resnet18?"),
+        ("optimizer.lr=-1", "greater than 0"),
+        ("optimizer.lr=fast", "optimizer.lr=fast is not valid"),
+        ("optimizer=sgd optimizer.momentum=high", "optimizer.momentum=high is not valid"),
+        ("optimizer=sgd optimizer.momentum=-1", "Invalid momentum"),
+        ("schedule=steplr schedule.step_size=0", "greater than 0"),
+        ("trainer.epochs=0", "greater than 0"),
+        ("trainer.precision=fp8", "'bf16'"),
+        ("trainer.device=cuda:99", "Choose from: auto, cpu"),
+        ("data.val_fraction=1", "less than 1"),
+        ("strategy=frozen", "freeze the random weights"),
+        ("model=resnet18 model.pretrained=false strategy=finetune", "freeze the random weights"),
+        ("model=resnet18 strategy=finetune trainer.epochs=1", "two stages"),
+        ("model.pretrained=true", "no pretrained weights"),
+        ("model.weights=nowhere", "There is no model at"),
+        ("data=folder", "data.path needs a value"),
+        ("data=hub", "data.repo needs a value"),
+        ("data.path=photos", "Add data=folder"),
+        ("seed=0,1", "Add -m"),
+        ("lenet5", "KEY=VALUE"),
+        ("seed=(", "KEY=VALUE"),
+        ("resume=nowhere", "is not a run"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(cli, overrides, message):
+    result = cli("train", *overrides.split(), code=1)
+    assert message in result.err
+    assert len(result.err.splitlines()) <= 2
+    assert not Path("outputs").exists()
+
+
+def test_an_argument_that_the_target_has_can_be_added(train):
+    assert "amsgrad: true" in (train("+optimizer.amsgrad=true") / "config.yaml").read_text()
+
+
+def test_typed_values_outrank_every_preset():
+    chosen = recipe("model=resnet18", "strategy=frozen", "data=mnist", "augment=strong", "trainer.epochs=7")
+    assert (chosen.trainer.epochs, chosen.augment.erase) == (7, 0.25)
+    assert plan_stages(chosen)[0].augmented
+
+
+def test_digits_are_not_mirrored_by_default():
+    assert recipe("data=mnist").augment.hflip == 0
+
+
+def test_one_rate_moves_every_stage_and_group():
+    slow, fast = (plan_stages(recipe("model=resnet18", "strategy=finetune", f"optimizer.lr={lr}")) for lr in (1, 3))
+    assert [3 * slow[0].head_lr, 3 * slow[1].head_lr, 3 * slow[1].backbone_lr] == pytest.approx(
+        [fast[0].head_lr, fast[1].head_lr, fast[1].backbone_lr]
+    )
+
+
+def test_help_and_refusals_do_not_import_torch():
+    script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))\n"
+    script += "from classlab.cli.main import main; main()"
+    for arguments in (["train", "--help"], ["train", "optimizer.lrr=1"], ["predict", "--help"], ["compare", "."]):
+        output = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True).stdout
+        assert output.splitlines()[-1] == "False"
+        assert arguments != ["train", "--help"] or "lenet5_sigmoid" in output
+
+
+@pytest.mark.parametrize("through_git", [False, True])
+def test_an_installed_copy_trains_from_any_folder(tmp_path, through_git):
+    source = tmp_path / "source"
+    for name in ("src", "conf"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    if through_git:
+        script = "git init -q && git add . && git -c user.name=a -c user.email=a@example.org commit -qm a"
+        subprocess.run(script, shell=True, cwd=source, check=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target=site"]
+    subprocess.run([*install, f"git+file://{source}" if through_git else source], check=True)
+    shutil.rmtree(source)
+    script = "import classlab.__main__ as m; assert '/site/' in m.__file__; m.main()"
+    command = [sys.executable, "-c", script, "train", "trainer.dry_run=true", "logger=none", "hydra.run.dir=run"]
+    subprocess.run(command, env=dict(os.environ, PYTHONPATH=str(tmp_path / "site")), check=True)
+    assert (tmp_path / "run/report.html").exists() and (tmp_path / "site/hydra_plugins/classlab_launcher.py").exists()

@@ -1,0 +1,217 @@
+import hashlib
+import json
+import pickle
+import struct
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import QUIET, finish, noise, recipe, spawn, summary, write_parquet
+from torchvision import datasets
+
+from classlab import ClasslabError
+from classlab.data.load import load_data
+from classlab.data.split import Split, channel_statistics
+
+WHOLE = "data.val_fraction=0"
+
+
+def pixels(split):
+    return split.store[split.rows].numpy()
+
+
+def write_hub_layout(folder, shape=(32, 32, 3), extra=None):
+    images, labels = noise(30, *shape), [number % 3 for number in range(30)]
+    for name, part in (
+        ("train-00000-of-00002", slice(12)),
+        ("train-00001-of-00002", slice(12, 24)),
+        ("test-00000-of-00001", slice(24, 30)),
+    ):
+        columns = {column: (labels[part], ["a", "b", "c"]) for column in extra or ["label"]}
+        write_parquet(Path(folder) / f"{name}.parquet", images[part], columns, "img")
+    return images, labels
+
+
+def test_the_sample_is_balanced():
+    data = load_data(recipe())
+    assert data.class_counts() == {"train": [540] * 10, "val": [60] * 10, "test": [100] * 10}
+    assert data.classes == datasets.FashionMNIST.classes
+
+
+def test_validation_is_apart_from_training_and_the_same_for_every_seed():
+    one, other = (load_data(recipe(f"seed={seed}")) for seed in (0, 1))
+    assert torch.equal(one.val.rows, other.val.rows)
+    assert sorted(one.train.rows.tolist() + one.val.rows.tolist()) == list(range(6000))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_subset_is_stratified(seed):
+    random = np.random.default_rng(seed)
+    labels = torch.from_numpy(random.choice(5, 300, p=random.dirichlet(np.ones(5))))
+    count = int(random.integers(1, 300))
+    part, rest = Split.whole(torch.zeros(300, 1), labels).divide(count)
+    assert len(part) == count and len(rest) == 300 - count
+    assert (part.labels.bincount(minlength=5) - labels.bincount(minlength=5) * count / 300).abs().max() < 2
+
+
+def test_channel_statistics_match_numpy():
+    images = noise(700, 5, 6, 3)
+    mean, std = channel_statistics(Split.whole(torch.from_numpy(images), torch.zeros(700)))
+    assert mean == pytest.approx(images.mean((0, 1, 2)) / 255) and std == pytest.approx(images.std((0, 1, 2)) / 255)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "columns"),
+    [
+        ("cifar10", (32, 32, 3), None),
+        ("cifar100", (32, 32, 3), ["coarse_label", "fine_label"]),
+        ("mnist", (28, 28), None),
+        ("fashion_mnist", (28, 28), None),
+        ("stl10", (96, 96, 3), None),
+    ],
+)
+def test_parquet_under_the_data_root_is_read_exactly(train, name, shape, columns):
+    images, labels = write_hub_layout(f"data/{name}/plain_text", shape, columns)
+    data = load_data(recipe(f"data={name}", WHOLE))
+    assert np.array_equal(pixels(data.train).reshape(24, *shape), images[:24])
+    assert data.test.labels.tolist() == labels[24:] and data.classes == ["a", "b", "c"]
+    assert summary(train(f"data={name}"))["counts"] == {"train": 22, "val": 2, "test": 6}
+
+
+def test_a_hub_data_set_may_have_mixed_sizes_and_text_labels():
+    images = [noise(1, 20 + number, 30, 3)[0] for number in range(6)] + [noise(1, 9, 9)[0]]
+    write_parquet(Path("data/me/pets/data/train-00000-of-00001.parquet"), images, {"kind": (list("xyxyxyx"), None)})
+    with pytest.raises(ClasslabError, match=r"Set data\.label"):
+        load_data(recipe("data=hub", "data.repo=me/pets"))
+    data = load_data(recipe("data=hub", "data.repo=me/pets", "data.label=kind", WHOLE))
+    assert data.classes == ["x", "y"] and data.train.store.shape == (7, 64, 64, 3) and data.test is None
+
+
+@pytest.mark.parametrize(("name", "kind"), [("mnist", "MNIST"), ("fashion_mnist", "FashionMNIST")])
+def test_torchvisions_idx_layout(name, kind):
+    (raw := Path("data", kind, "raw")).mkdir(parents=True)
+    for prefix in ("train", "t10k"):
+        (raw / f"{prefix}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4i", 2051, 10, 28, 28) + noise(10, 28, 28).tobytes()
+        )
+        (raw / f"{prefix}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 10) + bytes(range(10)))
+    data = load_data(recipe(f"data={name}", WHOLE))
+    assert np.array_equal(pixels(data.train)[..., 0], noise(10, 28, 28))
+    assert data.test.labels.tolist() == list(range(10))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("cifar10", datasets.CIFAR10), ("cifar100", datasets.CIFAR100)])
+def test_torchvisions_cifar_layout(monkeypatch, name, kind):
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)  # the real files' MD5s
+    (folder := Path("data", kind.base_folder)).mkdir(parents=True)
+    planes = noise(4, 3, 32, 32)
+    for file, _ in kind.train_list + kind.test_list:
+        labels = {"labels" if name == "cifar10" else "fine_labels": [0, 1, 1, 0]}
+        (folder / file).write_bytes(pickle.dumps({"data": planes.reshape(4, -1), **labels}))
+    (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["a", "b"]}))
+    data = load_data(recipe(f"data={name}", WHOLE))
+    assert np.array_equal(pixels(data.test), planes.transpose(0, 2, 3, 1)) and data.classes == ["a", "b"]
+
+
+def test_stl10s_binary_layout_and_its_classic_split(monkeypatch, train):
+    (folder := Path("data/stl10_binary")).mkdir(parents=True)
+    (folder / "class_names.txt").write_text("airplane\nbird\n")
+    for split in ("train", "test"):
+        noise(20, 3, 96, 96).tofile(folder / f"{split}_X.bin")
+        (np.arange(20, dtype=np.uint8) % 2 + 1).tofile(folder / f"{split}_y.bin")
+    monkeypatch.setattr(datasets.STL10, "_check_integrity", lambda _: True)
+    theirs, ours = datasets.STL10("data"), load_data(recipe("experiment=classic_stl10_scratch"))
+    assert np.array_equal(pixels(ours.train)[3], np.asarray(theirs[3][0]))
+    assert ours.train.labels.tolist() == theirs.labels.tolist()
+    assert summary(train("experiment=classic_stl10_scratch"))["counts"] == {"train": 20, "val": 4, "test": 16}
+
+
+def test_a_damaged_copy_is_named_not_replaced():
+    write_hub_layout("data/cifar10")
+    Path("data/cifar10/test-00000-of-00001.parquet").write_bytes(b"half a file")
+    with pytest.raises(ClasslabError, match=r"Cannot read .*test-00000"):
+        load_data(recipe("data=cifar10"))
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".json"])
+@pytest.mark.parametrize("damage", [lambda data: data[:50], lambda data: data[:-9] + b"123456789", lambda _: b""])
+def test_a_damaged_cache_is_rebuilt(cold_cache, capsys, suffix, damage):
+    images, _ = write_hub_layout("data/cifar10")
+    load_data(recipe("data=cifar10"))
+    for path in cold_cache.rglob(f"*{suffix}"):
+        path.write_bytes(damage(path.read_bytes()))
+    assert np.array_equal(pixels(load_data(recipe("data=cifar10", WHOLE)).train), images[:24])
+    assert "damaged" in capsys.readouterr().err
+
+
+def test_a_warm_cache_decodes_nothing_and_new_files_are_noticed(monkeypatch):
+    write_hub_layout("data/cifar10")
+    load_data(recipe("data=cifar10"))
+    with monkeypatch.context() as patch:
+        patch.delattr("classlab.data.parquet.decode")
+        assert len(load_data(recipe("data=cifar10", "model=resnet18")).test) == 6
+    write_parquet(
+        Path("data/cifar10/test-00000-of-00001.parquet"), noise(2, 32, 32, 3), {"label": ([0, 1], None)}, "img"
+    )
+    assert len(load_data(recipe("data=cifar10")).test) == 2
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch, cold_cache):
+    """The hub's protocol for one data set, on loopback."""
+    write_hub_layout(tmp_path / "served/plain_text")
+    files = {f"plain_text/{path.name}": path.read_bytes() for path in (tmp_path / "served/plain_text").iterdir()}
+    released = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.partition("/resolve/main/")[2]
+            listing = {"id": "uoft-cs/cifar10", "siblings": [{"rfilename": name} for name in files]}
+            body = files[name] if name else json.dumps(listing).encode()
+            self.send_response(404 if server.fault == "missing" else 200)
+            self.send_header("Content-Length", len(body))
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.end_headers()
+            if self.command == "GET":
+                server.fetched.append(name)
+                released.wait(120) if name and server.fault == "stall" else self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.fault, server.fetched = None, []
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    yield server
+    released.set()
+    server.shutdown()
+
+
+def test_four_cold_starts_download_and_decode_once(mirror, cold_cache):
+    processes = [spawn(*QUIET, "data=cifar10", "trainer.epochs=1") for _ in range(4)]
+    written = set()
+    while any(process.poll() is None for process in processes):
+        written |= {(path.name, path.stat().st_mtime_ns) for path in cold_cache.glob("images/*.bin")}
+        time.sleep(0.02)
+    assert [finish(process)[0] for process in processes] == [0] * 4
+    assert len([name for name in mirror.fetched if name]) == 3
+    assert len(written) == 2
+    assert [summary(folder)["status"] for folder in Path("outputs").iterdir()] == ["finished"] * 4
+
+
+@pytest.mark.parametrize("fault", ["missing", "stall"])
+def test_a_failed_download_says_what_to_do(mirror, fault):
+    mirror.fault = fault
+    code, output = finish(spawn(*QUIET, "data=cifar10", "hydra.run.dir=run"))
+    assert code == 1 and "Traceback" not in output
+    assert all(word in output for word in (".parquet", "HF_ENDPOINT", "data/cifar10"))
+    assert summary("run")["status"] == "failed"

@@ -1,0 +1,101 @@
+import copy
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+import torchvision.transforms.v2.functional as tv
+from helpers import ROOT, noise, recipe, summary, weights
+from safetensors.torch import load_file
+from torch import nn
+
+import classlab
+from classlab.data.load import load_data
+from classlab.data.split import Dataset, Split
+from classlab.models.build import build_classifier
+from classlab.models.winograd import use_winograd
+
+
+def build(*overrides, shape=(32, 32, 3)):
+    images = torch.from_numpy(noise(20, *shape))
+    return build_classifier(recipe(*overrides), Dataset(list("ab"), Split.whole(images, torch.arange(20) % 2))), images
+
+
+def test_resnet18s_logits_equal_torchvisions(resnet18_weights):
+    theirs = torchvision.models.resnet18().eval()
+    theirs.load_state_dict(load_file(resnet18_weights))
+    ours, images = build("model=resnet18", shape=(224, 224, 3))
+    ours.head = theirs.fc
+    preset = torchvision.models.ResNet18_Weights.IMAGENET1K_V1.transforms()
+    with torch.no_grad():
+        expected = theirs(tv.normalize(images[:6].permute(0, 3, 1, 2) / 255, preset.mean, preset.std))
+        torch.testing.assert_close(ours(images[:6]), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "size", "mode"), [(32, 96, "bilinear"), (32, 64, "bicubic"), (90, 32, "bilinear")])
+def test_resizing_matches_torchvision(side, size, mode):
+    overrides = f"data.image_size={size}", f"data.interpolation={mode}", "data.normalize=half", "data.eval_crop=0.8"
+    model, images = build(*overrides, shape=(side, side, 3))
+    planes = images.permute(0, 3, 1, 2) / 127.5 - 1
+
+    def resized(to):
+        return tv.resize(planes, [to, to], torchvision.transforms.InterpolationMode(mode), antialias=side > to)
+
+    torch.testing.assert_close(model.train().prepare(images), resized(size), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        model.eval().prepare(images), tv.center_crop(resized(size * 5 // 4), size), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("count", "side"), [(70, 4), (50, 5), (30, 6), (21, 7), (40, 14), (1, 3)])
+def test_winograd_matches_the_direct_convolution(count, side):
+    torch.manual_seed(side)
+    direct = nn.Conv2d(128, 136, 3, padding=1)
+    use_winograd(fast := copy.deepcopy(direct))
+    images, upstream = torch.randn(count, 128, side, side, requires_grad=True), torch.randn(count, 136, side, side)
+    found, expected = (
+        [y := layer(images), *torch.autograd.grad(y, [images, layer.weight], upstream)] for layer in (fast, direct)
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert (one - other).abs().max() < 2e-5 * other.abs().max()
+    with torch.no_grad():  # transformed weights are kept between calls, but never past a change
+        fast(images)
+        fast.load_state_dict({"weight": -direct.weight, "bias": -direct.bias})
+        torch.testing.assert_close(fast(images), -direct(images), atol=1e-4, rtol=0)
+
+
+def test_weights_come_from_an_earlier_run(train):
+    first = train(name="first")
+    second = train("model.weights=first", "strategy=frozen", name="second")
+    kept = {name: tensor for name, tensor in weights(first).items() if name.startswith("backbone")}
+    torch.testing.assert_close({name: weights(second)[name] for name in kept}, kept, rtol=0, atol=0)
+    assert "pretrained weights" in summary(second)["caveats"]
+    train("model=simple_cnn", "model.weights=first", name="third", code=1)
+    assert "fit simple_cnn" in train.result.err
+
+
+def test_weights_come_from_a_torchvision_file():
+    theirs = torchvision.models.resnet18()
+    torch.save(theirs.state_dict(), "resnet.pth")
+    ours, _ = build("model=resnet18", "model.weights=resnet.pth")
+    assert torch.equal(ours.backbone.layer4[1].conv2.weight, theirs.layer4[1].conv2.weight)
+
+
+def test_grey_images_feed_a_pretrained_colour_model(resnet18_weights):
+    chosen = recipe("model=resnet18", "data.limit=20")
+    model = build_classifier(chosen, data := load_data(chosen))
+    assert model.prepare(data.train.store[:2]).shape == (2, 3, 96, 96)
+    assert torch.equal(model.backbone.conv1.weight, load_file(resnet18_weights)["conv1.weight"])
+
+
+def test_the_docs_own_model(train, cli, monkeypatch):
+    page = (ROOT / "docs/extending.md").read_text()
+    for name, text in re.findall(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.setattr(sys, "path", [".", *sys.path])
+    folder = train("--config-dir", "my_conf", "model=mlp", "model.width=16")
+    assert classlab.load(folder, config_dir="my_conf").model.head.in_features == 16
+    assert "--config-dir" in cli("evaluate", folder, code=1).err

@@ -1,0 +1,248 @@
+import json
+import shutil
+import struct
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import contents, picture, recipe, summary, write_photos
+from PIL import Image
+
+from classlab import ClasslabError
+from classlab.data.decode import Unreadable, decode
+from classlab.data.load import load_data
+from classlab.data.photos import store
+
+
+def load(*overrides, path="photos"):
+    kind = "csv" if path.endswith(".csv") else "folder"
+    return load_data(recipe(f"data={kind}", f"data.path={path}", *overrides))
+
+
+def fates(data):
+    return {
+        str(Path(file["path"]).relative_to(Path.cwd())): file.get("split") or file["left_out"] for file in data.files
+    }
+
+
+def assert_shows(path, expected, tolerance=3):
+    found = decode(Path(path), (40, 60, 3)).astype(int)
+    assert np.abs(found - np.asarray(expected.convert("RGB"))).mean() < tolerance
+
+
+@pytest.mark.parametrize("suffix", [".JPG", ".jpeg", ".png", ".webp", ".heic", ".avif", ".bmp", ".tiff", ".gif"])
+def test_every_ordinary_format(suffix):
+    picture(0).save(f"a{suffix}", quality=95)
+    assert_shows(f"a{suffix}", picture(0), 5)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".heic", ".tiff"])
+@pytest.mark.parametrize(("orientation", "undo"), [(6, "ROTATE_90"), (3, "ROTATE_180"), (2, "FLIP_LEFT_RIGHT")])
+def test_exif_rotation(suffix, orientation, undo):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture(0).transpose(Image.Transpose[undo]).save(f"a{suffix}", exif=exif.tobytes(), quality=95)
+    assert_shows(f"a{suffix}", picture(0), 5)
+
+
+def test_cmyk_alpha_and_sixteen_bits():
+    picture(0).convert("CMYK").save("cmyk.jpg", quality=95)
+    assert_shows("cmyk.jpg", picture(0))
+    hidden = picture(0)
+    hidden.putalpha(0)
+    hidden.save("hidden.png")
+    Image.new("P", (60, 40)).save("hidden.gif", transparency=0)
+    for name in ("hidden.png", "hidden.gif"):
+        assert_shows(name, Image.new("RGB", (60, 40), "white"), 0.1)
+    grey = picture(0).convert("L")
+    for name in ("deep.png", "deep.tiff"):
+        Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save(name)
+        assert_shows(name, grey, 0.1)
+
+
+def test_the_whole_picture_is_kept():
+    wide = Image.new("RGB", (3000, 300))
+    wide.paste("red", (0, 0, 300, 300))
+    wide.save("wide.jpg")
+    assert decode(Path("wide.jpg"), (20, 20, 3))[:, 0, 0].min() > 240
+
+
+@pytest.mark.parametrize("side", [23_000, 100_000])
+def test_an_image_past_the_limit_is_refused_by_its_header(side):
+    picture(0).save("huge.png")
+    data = bytearray(Path("huge.png").read_bytes())
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    Path("huge.png").write_bytes(data)
+    with pytest.raises(Unreadable, match="500 megapixels"):
+        decode(Path("huge.png"), (8, 8, 3))
+
+
+@pytest.mark.parametrize(
+    "names", [("train", "val", "test"), ("Training", "VALID", "Test_set"), ("train", "dev", "testing")]
+)
+def test_given_splits_map_labels_by_name(names):
+    write_photos(f"photos/{names[0]}", ("ant", "bee", "cat"))
+    write_photos(f"photos/{names[1]}", ("ant", "bee", "cat"), 3, first=100)
+    shutil.rmtree(write_photos(f"photos/{names[2]}", ("ant", "bee", "cat"), 4, first=200) / "ant")
+    assert load().class_counts() == {"train": [20, 20, 20], "val": [3, 3, 3], "test": [0, 4, 4]}
+    with pytest.raises(ClasslabError, match="has its own val split"):
+        load("data.val_fraction=0.2")
+    Path(f"photos/{names[2]}/cat").rename(f"photos/{names[2]}/wasp")
+    with pytest.raises(ClasslabError, match=r"wasp \(test\)"):
+        load()
+
+
+def test_a_class_may_be_called_train_and_be_nested():
+    write_photos("photos", ("bus", "train/steam/old"))
+    assert load().classes == ["bus", "train"]
+
+
+def test_splits_are_stratified_and_keep_their_photos(cold_cache):
+    write_photos("photos", count=40)
+    before = fates(data := load())
+    assert data.class_counts() == {"train": [30, 30], "val": [4, 4], "test": [6, 6]}
+    assert fates(load("seed=1", "model=resnet18")) == before
+    for first in (40, 50, 60, 70):
+        write_photos("photos", count=10, first=first)
+        assert (after := fates(data := load())).items() >= before.items()
+        before = after
+    assert data.class_counts() == {"train": [60, 60], "val": [8, 8], "test": [12, 12]}
+
+
+def test_a_run_keeps_its_test_set_when_the_cache_is_lost(cold_cache, train, cli):
+    write_photos("photos")
+    load()
+    write_photos("photos", first=20)
+    accuracy = summary(train("data=folder", "data.path=photos"))["test"]["accuracy"]
+    shutil.rmtree(cold_cache)
+    assert f"Accuracy  {accuracy:.2%}" in cli("evaluate", "run").out
+
+
+def test_copies_are_kept_out_of_training(train):
+    write_photos("photos/train")
+    write_photos("photos/test", count=3, first=100)
+    shutil.copy("photos/test/cat/100.png", "photos/train/cat/same.png")
+    Image.open("photos/test/cat/101.png").resize((240, 160), Image.Resampling.BICUBIC).save(
+        "photos/train/cat/resaved.jpg"
+    )
+    shutil.copy("photos/train/cat/0.png", "photos/train/dog/rival.png")
+    left_out = {path: why for path, why in fates(load()).items() if why not in ("train", "val", "test")}
+    assert {Path(path).name: why[:11] for path, why in left_out.items()} == {
+        "same.png": "a copy of /",
+        "resaved.jpg": "a copy of /",
+        "0.png": "one picture",
+        "rival.png": "one picture",
+    }
+    train("data=folder", "data.path=photos")
+    assert "Copies left out, 2 of 49" in train.result.out and "rival.png" in train.result.out
+
+
+def test_relabelling_and_same_size_replacement_are_noticed():
+    write_photos("photos", suffix=".bmp")
+    before, path = load("data.val_fraction=0", "data.test_fraction=0"), Path("photos/cat/0.bmp")
+    Image.new("RGB", (60, 40), "blue").save("blue.bmp")
+    shutil.copystat(path, "blue.bmp")
+    shutil.copy2("blue.bmp", path)
+    Path("photos/cat/1.bmp").rename("photos/dog/moved.bmp")
+    after = load("data.val_fraction=0", "data.test_fraction=0")
+    assert before.class_counts()["train"] == [20, 20] and after.class_counts()["train"] == [19, 21]
+    assert (after.train.store[after.train.rows][..., 2] == 255).flatten(1).all(1).sum() == 1
+
+
+def test_only_new_or_damaged_photos_are_decoded(monkeypatch, cold_cache):
+    write_photos("photos")
+    load()
+    decoded = []
+    monkeypatch.setattr(store, "decode", lambda path, shape: decoded.append(path) or decode(path, shape))
+    write_photos("photos", count=5, first=20)
+    expected = (data := load()).train.store[data.train.rows]
+    assert len(decoded) == 10
+    with next(cold_cache.glob("photos/*.bin")).open("r+b") as file:
+        file.write(b"damage")
+    assert ((data := load()).train.store[data.train.rows] == expected).all() and len(decoded) == 11
+
+
+def test_clutter_changes_nothing_and_every_other_file_is_accounted_for(cli):
+    clean = load(path=str(write_photos("photos")))
+    for name in ("cat/._0.png", ".DS_Store", "__MACOSX/cat/x.png", ".ipynb_checkpoints/x.png", "dog/Thumbs.db"):
+        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("photos", name).write_bytes(b"junk")
+    Path("photos/cat/loop").symlink_to(Path("photos").resolve())
+    assert load().train.fingerprint == clean.train.fingerprint and not load().notices
+    picture(5, (600, 400)).save("whole.jpg")
+    Path("photos/cat/cut.jpg").write_bytes(Path("whole.jpg").read_bytes()[:3000])
+    Path("photos/dog/notes.txt").write_text("not a picture")
+    picture(6).save("photos/loose.png")
+    before = contents("photos")
+    output = cli("inspect", "data=folder", "data.path=photos").out
+    assert all(name in output for name in ("cut.jpg", "notes.txt", "loose.png", "3 of 43"))
+    assert sum(map(len, load().splits.values())) == 40 and contents("photos") == before
+
+
+def test_tiny_and_lopsided_classes_are_named_and_can_be_balanced(train):
+    write_photos("photos", ("common",), 60)
+    write_photos("photos", ("rare",), 5, first=100)
+    found = summary(train("data=folder", "data.path=photos", "data.balance=true"))
+    assert "Tiny classes" in train.result.out and "Lopsided" in train.result.out
+    confusion = np.array(json.loads(Path("run/evaluation.json").read_text())["confusion"])
+    assert found["test"]["balanced_accuracy"] == pytest.approx((confusion.diagonal() / confusion.sum(1)).mean())
+
+
+def test_class_names_survive_a_plain_locale(monkeypatch):
+    write_photos("my photos (é)", ("猫", "cafe\u0301"))
+    monkeypatch.setenv("LC_ALL", "C")
+    command = [sys.executable, "-m", "classlab", "train", "data=folder", "data.path=my photos (é)", "logger=none"]
+    subprocess.run([*command, "trainer.dry_run=true", "hydra.run.dir=run"], check=True)
+    assert summary("run")["classes"] == ["café", "猫"]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "encoding"),
+    [
+        ("path,label", "{path},{label}", "utf-8"),
+        ("File Name;Class;", "{path} ; {label};", "utf-8-sig"),
+        ("sep=;\nMy photos\n\nlabel;image", '"{label}";"{path}"', "cp1252"),
+        ("id\timage_path\tCategory", "1\t{windows}\t{label}\n\t\t", "utf-16"),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(header, row, encoding):
+    labels = ["007", "NA", "café"]
+    paths = sorted(write_photos("sheet/images", labels, 8).rglob("*.png"))
+    names = [str(path.relative_to("sheet")) for path in paths]
+    rows = [row.format(path=name, windows=name.replace("/", "\\"), label=name.split("/")[1]) for name in names]
+    Path("sheet/labels.csv").write_text("\n".join([header, *rows, ""]), encoding, newline="\r\n")
+    data = load(path="sheet/labels.csv")
+    assert data.classes == labels and data.train.fingerprint == load(path="sheet/images").train.fingerprint
+
+
+def test_a_tables_split_column_and_missing_files():
+    write_photos("photos", count=3)
+    rows = [
+        f"photos/{name}/{n}.png,{name},{split}"
+        for name in ("cat", "dog")
+        for n, split in enumerate(["Train", "val", "TEST", "train"])
+    ]
+    Path("labels.csv").write_text("\n".join(["path,label,split", *rows, "photos/cat/0.png,,train"]))
+    data = load(path="labels.csv")
+    assert data.class_counts() == {"train": [1, 1], "val": [1, 1], "test": [1, 1]}
+    assert "cat/3.png (No such file" in data.notices[0] and "line 10 has no label" in data.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.png,cat\n", "no header row"),
+        ("path,label,class\na.png,cat,0\n", "data.label_column to one of: label, class"),
+        ("path,label\na, b.png,cat\n", "Line 2 .* more cells"),
+        ("path,label,split\na.png,cat,3\n", "Line 2 .* the split '3'"),
+        ("path,label\na.png,cat\n", "relative to the table"),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause(text, message):
+    Path("labels.csv").write_text(text)
+    with pytest.raises(ClasslabError, match=message):
+        load(path="labels.csv")

@@ -1,0 +1,74 @@
+import html
+import re
+import shlex
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from helpers import TINY, summary, write_photos
+
+from classlab.scores import balanced_accuracy, interval, per_class
+
+FIGURES = "accuracy augmented class_counts confusion filters learning_rate loss mistakes predictions samples seconds step_loss"
+
+
+def test_scores_against_worked_examples():
+    first, _, absent = per_class(confusion := [[8, 2, 0], [4, 1, 0], [0, 0, 0]], list("abc"))
+    assert (first.images, first.precision, first.recall, first.f1) == pytest.approx((10, 2 / 3, 0.8, 8 / 11))
+    assert absent.f1 == 0 and balanced_accuracy(confusion) == pytest.approx(0.5)
+    assert interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
+
+
+def test_the_report_is_whole_and_can_be_built_again(train, cli):
+    folder = train(*TINY, "strategy=finetune", "report=true")
+    page, found = (folder / "report.html").read_text(), summary(folder)
+    assert sorted(path.stem for path in (folder / "figures").iterdir()) == FIGURES.split()
+    assert (
+        page.index(f"{found['test']['accuracy']:.2%}")
+        < page.index("95% interval")
+        < page.index(html.escape(found["command"]))
+    )
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert "full stage" in (folder / "figures/loss.svg").read_text()
+    shutil.rmtree(folder / "figures")
+    (folder / "report.html").unlink()
+    cli("report", folder)
+    assert (folder / "report.html").read_text() == page
+
+
+def test_the_reported_command_reproduces_the_run(train, cli):
+    first = summary(train("seed=3", "optimizer.betas=[0.8, 0.9]"))
+    cli(*shlex.split(first["command"])[1:], "hydra.run.dir=again")
+    assert summary("again")["test"] == first["test"]
+
+
+def test_names_stay_text(train):
+    names = ("<script>alert(1)", '"><img onerror=x> & $a_$ [red]', "猫")
+    write_photos("photos", names)
+    page = (train("data=folder", "data.path=photos", "report=true") / "report.html").read_text()
+    assert "<script" not in page and "<img onerror" not in page and "&lt;script&gt;alert(1)" in page
+    for figure in Path("run/figures").iterdir():
+        ElementTree.parse(figure)
+    assert "猫" in Path("run/figures/confusion.svg").read_text()
+
+
+def test_a_failed_report_does_not_cost_the_model(train, monkeypatch):
+    monkeypatch.setattr("classlab.report.charts.Chart.svg", lambda _: 1 / 0)
+    assert summary(train("report=true"))["status"] == "finished" and Path("run/model.safetensors").exists()
+    assert "classlab report run" in train.result.err
+
+
+def test_a_failed_run_has_a_report_that_says_so(train, cli):
+    cli("report", train("optimizer.lr=1e30", code=1))
+    assert "diverged" in Path("run/report.html").read_text()
+
+
+def test_inspect_shows_the_set_up_without_training(cli):
+    output = cli("inspect", "schedule=steplr", "augment=strong", "hydra.run.dir=look").out
+    assert re.search(r"Sneaker +540 +60 +100", output) and re.search(r"conv1.0 +Conv2d +16 x 24 x 24 +416", output)
+    assert re.search(r"mean 0\.28\d\d, deviation 0\.35\d\d", output) and "peak 0.002" in output
+    shown = {path.stem for path in Path("look/figures").iterdir()}
+    assert shown == {"samples", "augmented", "class_counts", "filters", "learning_rate"}
+    assert not Path("look/summary.json").exists()

@@ -1,0 +1,149 @@
+import csv
+import io
+import os
+import shlex
+import shutil
+import signal
+import statistics
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import QUIET, SMALL, TINY, assert_same_run, contents, finish, spawn, wait_for, wandb_read
+
+from classlab.run import Run
+from classlab.sweep.local import Slot, plan_slots, visible_gpus
+from classlab.sweep.results import find_runs
+
+SLOW = [*TINY, *QUIET, "data.limit=2000", "data.batch_size=16", "trainer.epochs=10"]
+
+
+def sweep(*overrides, **options):
+    return spawn("-m", *overrides, "hydra.sweep.dir=sweep", "hydra.launcher.cpu_jobs=2", **options)
+
+
+def runs(folder="sweep"):
+    return [Run(path.parent) for path in sorted(Path(folder).glob("*/summary.json"))]
+
+
+def training():
+    return [run for run in runs() if run.summary().get("epochs_done") and run.summary()["status"] == "running"]
+
+
+def test_slots():
+    assert plan_slots(9, ["2", "5"], 2, None, 8) == [Slot(gpu, 2) for gpu in "2525"]
+    assert plan_slots(2, ["0", "1", "2"], 4, None, 8) == [Slot("0", 4), Slot("1", 4)]
+    assert plan_slots(2, [], 1, None, 8) == [Slot(None, 4)] * 2
+    assert plan_slots(9, [], 1, 3, 2) == [Slot(None, 1)] * 3
+
+
+def test_the_callers_visible_devices_are_respected(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-ab12")
+    assert visible_gpus() == ["3", "GPU-ab12"]
+
+
+def test_jobs_queue_for_made_up_gpus(monkeypatch):
+    Path("conf/schedule").mkdir(parents=True)
+    Path("conf/schedule/spy.yaml").write_text("_target_: tiny_models.spying_schedule")
+    overrides = ["--config-dir=conf", "schedule=spy", "seed=0,1,2,3,4", "hydra.launcher.gpus=[71,72]"]
+    assert finish(sweep(*SMALL, *overrides))[0] == 0
+    seen = [path.read_text() for path in Path().glob("device-of-*")]
+    assert len(seen) == 5 and set(seen) == {"71", "72"}
+
+
+def test_failures_are_listed_and_each_job_is_its_own_wandb_run():
+    code, output = finish(sweep(*SMALL[1:], "optimizer.lr=1e30,1e-3", "data.image_size=28,8"))
+    assert code == 1 and "3 of 4 jobs did not finish" in output and "Traceback" not in output
+    assert output.count("diverged") == 1 and output.count("cannot take 8 px") == 2
+    for run in runs():
+        assert (run.summary().get("error") or "Saved") in run.log_path.read_text()
+    logged = {
+        run.status(): wandb_read("summary", run.folder / "wandb")
+        for run in runs()
+        if run.recipe().data.image_size == 28
+    }
+    assert {status: (found["state"], found["config"]["optimizer"]["lr"]) for status, found in logged.items()} == {
+        "finished": ("finished", 1e-3),
+        "failed": ("failed", 1e30),
+    }
+    assert logged["finished"]["name"] == "optimizer.lr=0.001 data.image_size=28"
+    assert {run.summary()["group"] for run in runs()} == {"sweep"}
+
+
+def test_one_bad_config_stops_the_sweep_before_it_starts():
+    code, output = finish(sweep(*SMALL, "strategy=full,frozen"))
+    assert code == 1 and "random weights" in output and not runs()
+
+
+def test_a_killed_job_spares_the_rest_and_continues_later(cli):
+    process = sweep(*SLOW, "seed=0,1,2")
+    victim = wait_for(training)[0]
+    log = str(victim.log_path.resolve())
+    for child in psutil.Process(process.pid).children(recursive=True):
+        if any(file.path == log for file in child.open_files()):
+            child.kill()
+    code, output = finish(process)
+    assert code == 1 and "SIGKILL" in output and victim.status() == "failed"
+    finished = {run.folder: contents(run.folder) for run in runs() if run.status() == "finished"}
+
+    code, output = finish(sweep(*SLOW, "seed=3,2,1,0"))  # another order, and one more job
+    assert code == 0 and len(runs()) == 4 and len(finished) == 2
+    assert finished == {folder: contents(folder) for folder in finished}
+    assert "Continuing after" in victim.log_path.read_text()
+    cli("train", *SLOW, f"seed={victim.recipe().seed}", "hydra.run.dir=alone")
+    assert_same_run("alone", victim.folder)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_sweep_checkpoints_and_leaves_no_process(number):
+    process = sweep(*SLOW[:2], *SLOW[3:], "seed=0,1,2", start_new_session=True)  # with W&B and its helper
+    wait_for(lambda: len(training()) == 2)
+    family = psutil.Process(process.pid).children(recursive=True)
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+    code, output = finish(process)
+    wait_for(lambda: all(not member.is_running() or member.status() == "zombie" for member in family), 60)
+    assert [run.summary()["status"] for run in runs()] == ["interrupted"] * 2 and "Traceback" not in output
+    if number == signal.SIGINT:
+        assert code == 130 and finish(spawn(*shlex.split(output.splitlines()[-1])[2:]))[0] == 0
+        assert [run.status() for run in runs()] == ["finished"] * 3
+
+
+@pytest.fixture
+def grid(cli):
+    cli("train", "-m", "hydra/launcher=basic", *SMALL, "optimizer.lr=1e-5,3e-3", "seed=0,1", "hydra.sweep.dir=sweep")
+    return runs()
+
+
+def test_compare_folds_seeds_and_ranks_on_validation(grid, cli):
+    for run in grid:  # the test scores would rank the other way
+        val = 0.1 * run.recipe().seed + (0.6 if run.recipe().optimizer.lr > 1e-4 else 0.2)
+        run.update_summary(val={"accuracy": val, "loss": 1}, test={"accuracy": 1 - val})
+    first, second = csv.DictReader(io.StringIO(cli("compare", "sweep", grid[0].folder, "--format=csv").out))
+    assert (first["rank"], first["optimizer.lr"], first["n"], second["optimizer.lr"]) == ("1", "0.003", "2", "1e-05")
+    expected = [0.65, statistics.stdev([0.6, 0.7]), 0.35]
+    assert [float(first[key]) for key in ("val_accuracy", "val_deviation", "test_accuracy")] == pytest.approx(
+        expected, abs=1e-6
+    )
+    assert "seed" not in first and "trainer.epochs" not in first
+    assert "65.00 ± 7.07" in cli("compare", "sweep").out
+    assert Path("sweep/comparison.html").read_text().count("<img") == 4
+
+
+def test_other_data_is_ranked_apart_and_damage_is_named(grid, train, cli):
+    train("data.limit=300", name="sweep/more")
+    shutil.copytree(grid[0].folder, "sweep/damaged")
+    Path("sweep/damaged/summary.json").write_text("{")
+    result = cli("compare", "sweep", "--format=csv")
+    assert sorted(row["rank"] for row in csv.DictReader(io.StringIO(result.out))) == ["1", "1", "2"]
+    assert "damaged" in result.err and len(find_runs([Path("sweep")])) == 6
+
+
+def test_every_format_escapes(train, cli):
+    train("model.name='=a|b_%&<i>'", name="runs/a")
+    train(name="runs/b")
+    assert "'=a|b_%&<i>" in cli("compare", "runs", "--format=csv").out
+    assert r"=a\|b\_%\&\<i\>" in cli("compare", "runs", "--format=markdown").out
+    assert r"=a\textbar{}b\_\%\&\textless{}i\textgreater{}" in cli("compare", "runs", "--format=latex").out
+    cli("compare", "runs", "--output", "page.html")
+    assert "&amp;&lt;i&gt;" in Path("page.html").read_text() and "<i>" not in Path("page.html").read_text()

@@ -1,0 +1,30 @@
+"""A network with all that makes training hard to repeat, BatchNorm and dropout, that trains in a blink."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class TinyNet(nn.Sequential):
+    def __init__(self, in_channels, num_classes, pretrained, batch_norm: bool, dropout: float):
+        if pretrained:  # stands in for trained weights: the same for every seed
+            torch.manual_seed(1234)
+        super().__init__(
+            nn.Conv2d(in_channels, 8, 3, stride=2),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(4),
+            nn.Flatten(),
+            nn.Linear(128, 32),
+            nn.BatchNorm1d(32) if batch_norm else nn.Identity(),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Linear(32, num_classes),
+        )
+
+
+def spying_schedule(epoch, epochs):
+    """A constant rate that notes which GPU its process was given."""
+    Path(f"device-of-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+    return 1.0
