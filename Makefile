@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Overrides for train and the milestones: make train ARGS="model=simple_cnn seed=1"
 ARGS ?=
 
-.PHONY: train test test-slurm lint install milestones
+.PHONY: train test test-slurm lint install milestones bench
 
 train: .venv/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -27,6 +27,9 @@ milestones: .venv/.installed
 
 milestone-%: .venv/.installed
 	$(BIN)/classlab milestones $* $(ARGS)
+
+bench: .venv/.installed-bench
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -25,13 +25,14 @@ def environment(tmp_path_factory):
         del os.environ[name]
     os.environ |= {f"WANDB_{kind}_DIR": str(base / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
     os.environ |= {"WANDB_MODE": "offline", "NETRC": str(base / "netrc"), "CLASSLAB_CACHE": str(shared / "cache")}
-    os.environ |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    os.environ |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false"}
     torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # or child processes would share this one's helper
 
 
 @pytest.fixture

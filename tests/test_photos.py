@@ -70,6 +70,7 @@ def test_the_whole_picture_is_kept():
     assert decode(Path("wide.jpg"), (20, 20, 3))[:, 0, 0].min() > 240
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [23_000, 100_000])
 def test_an_image_past_the_limit_is_refused_by_its_header(side):
     picture(0).save("huge.png")
@@ -108,7 +109,8 @@ def test_splits_are_stratified_and_keep_their_photos(cold_cache):
     assert fates(load("seed=1", "model=resnet18")) == before
     for first in (40, 50, 60, 70):
         write_photos("photos", count=10, first=first)
-        assert (after := fates(data := load())).items() >= before.items()
+        after = fates(data := load())
+        assert after.items() >= before.items()
         before = after
     assert data.class_counts() == {"train": [60, 60], "val": [8, 8], "test": [12, 12]}
 
@@ -163,7 +165,8 @@ def test_only_new_or_damaged_photos_are_decoded(monkeypatch, cold_cache):
     assert len(decoded) == 10
     with next(cold_cache.glob("photos/*.bin")).open("r+b") as file:
         file.write(b"damage")
-    assert ((data := load()).train.store[data.train.rows] == expected).all() and len(decoded) == 11
+    data = load()
+    assert (data.train.store[data.train.rows] == expected).all() and len(decoded) == 11
 
 
 def test_clutter_changes_nothing_and_every_other_file_is_accounted_for(cli):

@@ -10,7 +10,8 @@ from helpers import TINY, summary, write_photos
 
 from classlab.scores import balanced_accuracy, interval, per_class
 
-FIGURES = "accuracy augmented class_counts confusion filters learning_rate loss mistakes predictions samples seconds step_loss"
+FIGURES = "accuracy augmented class_counts confusion filters learning_rate loss mistakes predictions samples"
+FIGURES += " seconds step_loss"
 
 
 def test_scores_against_worked_examples():

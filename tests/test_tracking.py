@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from helpers import SMALL, epoch_rows, finish, spawn, summary, wandb_read
 
-from classlab import tracking
 from classlab.training.trainer import Trainer
 
 
@@ -47,18 +46,16 @@ def test_a_failure_in_the_client_never_stops_training(train, monkeypatch):
     assert summary(train("logger=wandb"))["status"] == "finished" and train.result.err.count("W&B failed") == 1
 
 
-def test_an_unreachable_server_falls_back_to_offline(monkeypatch):
+@pytest.mark.parametrize("login", ["WANDB_API_KEY", "NETRC", None])
+def test_it_goes_online_only_when_logged_in_and_survives_an_unreachable_server(monkeypatch, login):
     with socket.socket() as reserved:  # bound, but never listening
         reserved.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{reserved.getsockname()[1]}")
-        monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+        host = f"127.0.0.1:{reserved.getsockname()[1]}"
+        Path("netrc").write_text(f"machine {host}\n  login user\n  password {'a' * 40}\n")
+        if login:
+            monkeypatch.setenv(login, "netrc" if login == "NETRC" else "a" * 40)
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://{host}")
         monkeypatch.delenv("WANDB_MODE")
         code, output = finish(spawn(*SMALL[1:], "hydra.run.dir=run"))
-    assert code == 0 and "record offline" in output and "wandb sync" in output and "Traceback" not in output
-
-
-@pytest.mark.parametrize(("machine", "expected"), [("api.wandb.ai", True), ("example.org", False)])
-def test_a_login_is_found_without_a_prompt(monkeypatch, machine, expected):
-    Path("netrc").write_text(f"machine {machine}\n  login user\n  password {'a' * 40}\n")
-    monkeypatch.setenv("NETRC", "netrc")
-    assert tracking._logged_in() == expected
+    assert code == 0 and "wandb sync" in output and "Traceback" not in output, output
+    assert ("record offline" in output) == bool(login)

@@ -6,6 +6,6 @@ defaults:
   - override /strategy: frozen
 
 mark: 0.90
-data: {batch_size: 128, image_size: 112, interpolation: bicubic, limit: 4000, val_fraction: 0.1}
+data: {batch_size: 128, image_size: 112, interpolation: bicubic, limit: 2500, val_fraction: 0.1}
 optimizer: {lr: 0.001}
-trainer: {epochs: 10}
+trainer: {epochs: 20}

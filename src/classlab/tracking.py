@@ -1,6 +1,5 @@
 """Weights & Biases: online when the user is logged in, offline otherwise, and never in training's way."""
 
-import netrc
 import os
 import shlex
 import traceback
@@ -10,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from io import BytesIO
 from typing import Any
-from urllib.parse import urlparse
 
 from PIL import Image
 
@@ -35,13 +33,15 @@ class Tracker:
         if not recipe.logger.enabled:
             return
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        mode = os.environ.get("WANDB_MODE", "online")
-        if mode == "online" and _logged_in():
-            with self.guarded("It will record offline"):
-                self._open(recipe, launch, "online")
-                self.where = self.client.url
-        if self.client is None and mode != "disabled":
-            with self.guarded():
+        with self.guarded():
+            import wandb
+
+            mode = wandb.setup(wandb.Settings(silent=True)).settings.mode  # from WANDB_MODE or `wandb offline`
+            if mode == "online":
+                with self.guarded("It will record offline"):
+                    if wandb.login(prompt=False, verify=False):
+                        self._open_online(recipe, launch)
+            if self.client is None and mode != "disabled":
                 self._open(recipe, launch, "offline")
                 folder = shlex.quote(str(self.run.folder / "wandb"))
                 self.where = f"offline; upload with: wandb sync {folder}/offline-run-*"
@@ -100,6 +100,16 @@ class Tracker:
             with suppress(OSError):
                 self.run.log(traceback.format_exc())
 
+    def _open_online(self, recipe: Recipe, launch: Launch) -> None:
+        import wandb
+
+        try:
+            self._open(recipe, launch, "online")
+        except Exception:
+            wandb.teardown()  # frees the run's id for an offline run
+            raise
+        self.where = self.client.url
+
     def _open(self, recipe: Recipe, launch: Launch, mode: Any) -> None:
         import wandb
 
@@ -108,7 +118,7 @@ class Tracker:
             id=summary["id"],
             resume="allow" if mode == "online" else None,
             mode=mode,
-            dir=self.run.folder,
+            dir=self.run.folder.resolve(),  # its helper process may have another working directory
             project=recipe.logger.project,
             entity=recipe.logger.entity,
             group=recipe.logger.group or summary["group"],
@@ -125,21 +135,10 @@ class Tracker:
                 init_timeout=CONNECT_SECONDS,
                 finish_timeout=FINISH_SECONDS,
                 x_save_requirements=False,
+                x_disable_stats=True,
             ),
         )
         # Our own axes, because an offline run that resumes counts its rows from zero again.
         self.client.define_metric("*", step_metric="epoch", step_sync=False)
         for name in ("loss", "lr"):
             self.client.define_metric(name, step_metric="step", step_sync=False)
-
-
-def _logged_in() -> bool:
-    """Whether there is a key, found without asking wandb, which would prompt for one."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    import wandb
-
-    host = urlparse(wandb.setup().settings.base_url).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False

@@ -122,9 +122,7 @@ def plain_errors(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Itera
             raise unknown_setting(found[1], known) from None
         if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
             raise ClasslabError(f"{found[1]} has several values. Add -m to sweep over them.") from None
-        raise ClasslabError(
-            " ".join(filter(None, [first_line(error), error.__cause__ and first_line(error.__cause__)]))
-        ) from None
+        raise ClasslabError(" ".join(first_line(part) for part in (error, error.__cause__) if part)) from None
 
 
 def _compose(overrides: Sequence[str], config_dirs: Sequence[Path]) -> DictConfig:

@@ -38,7 +38,7 @@ class Classifier(nn.Module):
         self.eval()
         self.head = self._take_head()
         use_winograd(self.backbone)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))

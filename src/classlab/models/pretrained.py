@@ -30,6 +30,7 @@ def timm_backbone(
         if not (config and config.hf_hub_id):
             raise ClasslabError(f"{name} has no weights on the hub. Set model.weights or model.pretrained=false.")
         weights = str(hub.download(config.hf_hub_id, "model.safetensors", "pass model.weights=FILE"))
+    sized: dict[str, Any] = {"img_size": image_size} if config and config.fixed_input_size else {}
     return timm.create_model(
         name,
         pretrained=bool(weights),
@@ -37,5 +38,5 @@ def timm_backbone(
         pretrained_cfg_overlay={"file": weights, "custom_load": False},
         in_chans=in_channels,
         num_classes=0,
-        **({"img_size": image_size} if config and config.fixed_input_size else {}),
+        **sized,
     )

@@ -28,7 +28,7 @@ class Store:
 
 def content_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def store_photos(photos: list[Photo], location: Path, size: int) -> Store | None:

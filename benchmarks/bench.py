@@ -1,0 +1,186 @@
+"""classlab beside the alternatives, in turn, on real CIFAR-10. docs/speed.md explains each section."""
+
+import argparse
+import os
+import shutil
+import tempfile
+from contextlib import chdir
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+from measure import Measurement, classlab, in_turn, measure, show, sweep, train
+from PIL import Image
+
+from classlab.cli.compose import compose_config, to_recipe
+from classlab.data.load import load_data
+from classlab.files import cache_folder
+from classlab.hardware import Hardware
+from classlab.run import Run
+
+HERE = Path(__file__).parent.resolve()
+
+
+@cache
+def cifar():
+    """The images, in a file for the peers. This also warms classlab's cache."""
+    arrays = {}
+    for name, split in load_data(to_recipe(compose_config(["data=cifar10", "data.val_fraction=0"]))).splits.items():
+        arrays |= {f"{name}_images": split.store.numpy(), f"{name}_labels": split.labels.numpy()}
+    np.savez("cifar.npz", **arrays)
+    return arrays
+
+
+def peer(name, recipe, **options):
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    return measure(HERE / "peers.py", name, recipe, "cifar.npz", *flags)
+
+
+def lenet(_):
+    """Time to 65%."""
+    ours = {f"lenet5_cifar10, seed {seed}": train("experiment=lenet5_cifar10", f"seed={seed}") for seed in range(3)}
+    workers = min(
+        (0, 2), key=lambda count: peer("tutorial", "lenet5", images=12_800, test_images=64, workers=count).train_seconds
+    )
+    theirs = peer("tutorial", "lenet5", epochs=20, workers=workers)
+    show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
+
+
+def resnet(_):
+    """Time to 90%."""
+    show(
+        "ResNet-18 to 90%", {f"seed {seed}": train("experiment=resnet18_cifar10", f"seed={seed}") for seed in range(3)}
+    )
+
+
+def recipes(repeats):
+    """The same recipe in every tool."""
+    jobs = {
+        "lenet5": (25_000, 2000, ["experiment=classic_lenet5"]),
+        "simple_cnn": (3000, 1000, ["experiment=classic_simple_cnn"]),
+        "resnet18": (128, 32, ["experiment=classic_resnet18_finetune", "strategy.head_share=0"]),
+    }
+    for name, (images, tested, overrides) in jobs.items():
+        sizes = {"images": images, "test_images": tested}
+        contenders = {
+            "classlab": partial(
+                train, *overrides, "trainer.epochs=1", f"data.limit={images}", f"data.test_limit={tested}"
+            ),
+            "tutorial, 0 workers": partial(peer, "tutorial", name, **sizes),
+            "tutorial, 2 workers": partial(peer, "tutorial", name, workers=2, **sizes),
+            "Lightning": partial(peer, "lightning", name, **sizes),
+            "fastai": partial(peer, "fastai", name, **sizes),
+        }
+        if name == "lenet5":
+            contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
+        show(f"{name}, one pass over {images:,} images", in_turn(contenders, repeats), by="train_seconds")
+
+
+def sweeps(_):
+    """Twelve LeNet-5 jobs."""
+    rates, seeds = (0.001, 0.003, 0.01, 0.03), (0, 1, 2)
+    grid = ["experiment=classic_lenet5", "trainer.epochs=1", "optimizer.lr=0.001,0.003,0.01,0.03", "seed=0,1,2"]
+    ours = {"classlab": sweep(*grid), "classlab, basic launcher": sweep(*grid, "hydra/launcher=basic")}
+    scripts = [peer("tutorial", "lenet5", lr=lr, seed=seed) for lr in rates for seed in seeds]
+    total = Measurement(sum(found.seconds for found in scripts), max(found.gigabytes for found in scripts))
+    show("12 LeNet-5 jobs of one epoch", ours | {"tutorial scripts": total})
+
+
+def heads(_):
+    """Ten heads on one frozen backbone."""
+    job = ["data=cifar10", "model=resnet18", "strategy=frozen", "data.limit=10000"]
+
+    def cold():  # nothing decoded or computed; the weights are downloaded already
+        folder = Path(tempfile.mkdtemp(dir="."))
+        (folder / "downloads").symlink_to(cache_folder("downloads"))
+        return {"CLASSLAB_CACHE": str(folder.resolve())}
+
+    train("model=resnet18", "trainer.dry_run=true", "data.batch_size=2")
+    grid = ["optimizer.lr=3e-4,1e-3,2e-3,4e-3,1e-2", "seed=0,1"]
+    show(
+        "A frozen ResNet-18, from a cold cache",
+        {"one run": train(*job, **cold()), "10 jobs": sweep(*job, *grid, **cold())},
+    )
+
+
+def compare(repeats):
+    """Five hundred runs."""
+    run = Run(train().folder)
+    for number in range(500):
+        copy = Run(
+            Path(shutil.copytree(run.folder, f"many/{number}", ignore=shutil.ignore_patterns("wandb", "fig*", "*.pt")))
+        )
+        recipe = run.recipe().model_copy(update={"seed": number % 5})
+        copy.write_recipe(
+            recipe.model_copy(update={"optimizer": recipe.optimizer.model_copy(update={"lr": (1 + number // 5) / 1e4})})
+        )
+    formats = {name: partial(classlab, "compare", "many", f"--format={name}") for name in ("table", "csv", "html")}
+    show("compare on 500 runs", in_turn(formats, repeats))
+
+
+def photos(_):
+    """12-megapixel JPEGs: enlarged CIFAR-10 images, with a sensor's noise so that they are a real photo's size."""
+    grain = np.random.default_rng(0).integers(0, 14, (3000, 4000, 3), dtype=np.uint8)
+    for number, (image, label) in enumerate(zip(cifar()["train_images"][:160], cifar()["train_labels"], strict=False)):
+        Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
+        large = np.asarray(Image.fromarray(image.clip(0, 240)).resize((4000, 3000), Image.Resampling.BILINEAR))
+        Image.fromarray(large + grain).save(f"photos/{label}/{number}.jpg", quality=90)
+    megabytes = np.mean([path.stat().st_size for path in Path("photos").rglob("*.jpg")]) / 1e6
+    print(f"\nThe photos are {megabytes:.1f} MB each.")
+    whole = ["data=folder", "data.path=photos", "data.val_fraction=0", "data.test_fraction=0", "trainer.epochs=2"]
+    for model in ("resnet18", "lenet5"):
+        ours = train(*whole, f"model={model}")
+        ours.train_seconds = Run(ours.folder).rows()[-1]["seconds"]
+        theirs = {
+            f"ImageFolder, {count} workers": measure(HERE / "photo_peers.py", "train", model, "photos", count)
+            for count in (0, 2)
+        }
+        show(f"An epoch of {model} on 160 photos", {"classlab, second epoch": ours} | theirs, by="train_seconds")
+        if model == "resnet18":
+            predict = classlab("predict", ours.folder, "photos", "--output=labels.csv")
+            usual = measure(HERE / "photo_peers.py", "predict", model, "photos", 0)
+            usual.train_seconds = 0
+            show("Predicting them with resnet18", {"classlab": predict, "Pillow and torchvision": usual})
+
+
+def files(_):
+    """Time and memory against the number of files."""
+    images, labels = cifar()["train_images"], cifar()["train_labels"]
+    written, results = 0, {}
+    for count in (10_000, 100_000):
+        for number in range(written, count):
+            Path(f"files/{labels[number % 50_000]}").mkdir(parents=True, exist_ok=True)
+            image = images[number] if number < 50_000 else images[number % 50_000, :, ::-1]
+            Image.fromarray(image).save(f"files/{labels[number % 50_000]}/{number}.jpg", quality=95)
+        written = count
+        results[f"train, {count:,} files"] = trained = train(
+            "data=folder", "data.path=files", "trainer.epochs=1", "data.batch_size=128", CLASSLAB_CACHE=f"cache-{count}"
+        )
+        results[f"predict, {count:,} files"] = classlab("predict", trained.folder, "files", "--output=labels.csv")
+    show("LeNet-5 on small JPEGs, from a cold cache", results)
+
+
+def main():
+    sections = {
+        section.__name__: section for section in (lenet, resnet, recipes, sweeps, heads, compare, photos, files)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {' '.join(sections)}; default: all")
+    parser.add_argument("--repeats", type=int, default=3, help="for the short measurements")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"no section {unknown.pop()}")
+    os.environ |= {
+        "CLASSLAB_DATA": str(Path(os.environ.get("CLASSLAB_DATA", "data")).resolve()),
+        "WANDB_MODE": "offline",
+    }
+    hardware = Hardware.choose()
+    print(f"{hardware.name}, {os.cpu_count()} cores, {hardware.precision}")
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        cifar()
+        for name in options.sections or sections:
+            sections[name](options.repeats)
+
+
+if __name__ == "__main__":
+    main()
