@@ -15,7 +15,7 @@ import classlab
 from classlab.run import Run
 
 PLAIN = [*TINY, "model.batch_norm=false", "model.dropout=0", *QUIET[1:], "optimizer=sgd", "strategy=finetune"]
-PLAIN += ["augment=strong", "data.limit=227", "data.batch_size=25", "data.test_limit=101", "trainer.epochs=4"]
+PLAIN += ["augment=strong", "data.limit=230", "data.batch_size=25", "data.test_limit=101", "trainer.epochs=4"]
 LONG = [*TINY, *QUIET, "strategy=finetune", "trainer.epochs=8", "data.limit=1500", "data.batch_size=16"]
 
 

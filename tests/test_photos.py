@@ -15,6 +15,7 @@ from classlab import ClasslabError
 from classlab.data.decode import Unreadable, decode
 from classlab.data.load import load_data
 from classlab.data.photos import store
+from classlab.run import Run
 
 
 def load(*overrides, path="photos"):
@@ -100,6 +101,30 @@ def test_given_splits_map_labels_by_name(names):
 def test_a_class_may_be_called_train_and_be_nested():
     write_photos("photos", ("bus", "train/steam/old"))
     assert load().classes == ["bus", "train"]
+    write_photos("photos", ("train/diesel",), first=50)
+    with pytest.raises(ClasslabError, match="a split or a class"):
+        load()
+
+
+def test_what_the_starting_weights_trained_on_is_never_held_out(train):
+    write_photos("photos")
+    seen = {
+        content
+        for content, split in Run(train("data=folder", "data.path=photos")).file_splits().items()
+        if split == "train"
+    }
+    write_photos("photos", first=20).rename("moved")
+    files = load("model.weights=run", "data.test_fraction=0.3", path="moved").files
+    assert {file["split"] for file in files if file["content"] in seen} == {"train"}
+
+
+def test_predict_does_not_overwrite_the_training_table(train, cli):
+    rows = [
+        f"{path},{path.parent.name},{number % 5}" for number, path in enumerate(write_photos("photos").rglob("*.png"))
+    ]
+    Path("labels.csv").write_text(text := "\n".join(["path,label,fold", *rows]))
+    cli("predict", train("data=csv", "data.path=labels.csv"), "photos", "--output=labels.csv", code=1)
+    assert Path("labels.csv").read_text() == text
 
 
 def test_splits_are_stratified_and_keep_their_photos(cold_cache):

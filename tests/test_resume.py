@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import pickle
+import resource
 import shlex
 import shutil
 import signal
@@ -201,8 +202,12 @@ def test_too_little_memory(train, monkeypatch):
 
 def test_a_full_disk_keeps_the_previous_checkpoint(train, cli, stopped):
     before = (stopped / "checkpoint.pt").read_bytes()
-    (stopped / ".checkpoint.pt.partial").symlink_to("/dev/full")
-    assert "disk is full" in cli("train", "resume=run", code=1).err
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))  # the write really fails half-way
+    try:
+        assert "disk is full" in cli("train", "resume=run", code=1).err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert summary(stopped)["status"] == "failed" and (stopped / "checkpoint.pt").read_bytes() == before
     cli("train", "resume=run")
     assert_same_run(train(name="whole"), stopped)
@@ -270,6 +275,24 @@ def test_a_model_file_cannot_run_code(train, cli):
     torch.save(Trap(), "weights.pt")
     train("model.weights=weights.pt", name="other", code=1)
     assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("link", [".report.html.partial", "train.log", "figures/.loss.svg.partial"])
+def test_a_runs_links_are_not_written_through(train, cli, link):
+    Path("precious").write_text("mine")
+    (train() / "figures").mkdir()
+    Path("run", link).symlink_to(Path("precious").resolve())
+    cli("report", "run", code=0 if "/" in link else 1)
+    assert Path("precious").read_text() == "mine"
+
+
+def test_changed_starting_weights_are_refused(train, cli, interrupt):
+    train(name="start")
+    other = train("seed=1", name="other")
+    interrupt(2)
+    train("model.weights=start", "strategy=frozen", code=143)
+    shutil.copy(other / "model.safetensors", "start")
+    assert "starts from have changed" in cli("train", "resume=run", code=1).err
 
 
 def test_a_newer_format_is_refused(cli, stopped):

@@ -11,8 +11,9 @@ import psutil
 import pytest
 from helpers import QUIET, SMALL, TINY, assert_same_run, contents, finish, spawn, wait_for, wandb_read
 
+from classlab import ClasslabError
 from classlab.run import Run
-from classlab.sweep.local import Slot, plan_slots, visible_gpus
+from classlab.sweep.local import Slot, chosen_gpus, plan_slots, visible_gpus
 from classlab.sweep.results import find_runs
 
 SLOW = [*TINY, *QUIET, "data.limit=2000", "data.batch_size=16", "trainer.epochs=10"]
@@ -40,10 +41,13 @@ def test_slots():
 def test_the_callers_visible_devices_are_respected(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-ab12")
-    assert visible_gpus() == ["3", "GPU-ab12"]
+    assert visible_gpus() == ["3", "GPU-ab12"] and chosen_gpus([1]) == ["GPU-ab12"]
+    with pytest.raises(ClasslabError, match="no GPU number 3"):
+        chosen_gpus([3])
 
 
 def test_jobs_queue_for_made_up_gpus(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     Path("conf/schedule").mkdir(parents=True)
     Path("conf/schedule/spy.yaml").write_text("_target_: tiny_models.spying_schedule")
     overrides = ["--config-dir=conf", "schedule=spy", "seed=0,1,2,3,4", "hydra.launcher.gpus=[71,72]"]

@@ -9,5 +9,5 @@ defaults:
 
 mark: 0.65
 data: {batch_size: 128, val_fraction: 0.04}
-optimizer: {lr: 0.008}
+optimizer: {lr: 0.014, momentum: 0.7, weight_decay: 0}
 trainer: {epochs: 1}

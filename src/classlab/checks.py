@@ -1,7 +1,9 @@
 """Refusals that come before any work: senseless combinations, and arguments that a target would reject."""
 
 import inspect
+import re
 import typing
+from pathlib import Path
 from typing import Any
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
@@ -23,6 +25,9 @@ def _check_combinations(recipe: Recipe) -> None:
         f"This strategy would freeze the random weights of {recipe.model.name}. Use strategy=full, "
         "a pretrained model such as model=resnet18, or model.weights=RUN_DIR.": (
             (strategy.head_share or strategy.freeze) and not recipe.model.starts_trained
+        ),
+        f"There is no device {trainer.device}. Choose from: auto, cpu, cuda, cuda:N, mps.": (
+            not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", trainer.device)
         ),
         "This strategy has two stages. Set trainer.epochs to 2 or more.": (
             0 < strategy.head_share < 1 and trainer.epochs < 2
@@ -78,6 +83,8 @@ def _check_against_libraries(recipe: Recipe) -> None:
         timm_config(model.name)
     if data.takes("path") and not data.path:
         raise ClasslabError("data.path needs a value. Add data.path=... to the command.")
+    if data.takes("path") and not Path(str(data.path)).exists():
+        raise ClasslabError(f"There is no file or folder {data.path}. Check data.path.")
     if data.path and not data.takes("path"):
         raise ClasslabError(f"data={data.name} does not read data.path. Add data=folder or data=csv.")
     try:

@@ -26,7 +26,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that replaces `path` once it is complete. One writer at a time."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # a leftover might be a link to some other file
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

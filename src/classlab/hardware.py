@@ -20,6 +20,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Hardware:
     device: torch.device
     precision: str = "fp32"
+    feature_threads: int | None = None  # more than usual, where other jobs wait for the same features
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
@@ -27,6 +28,10 @@ class Hardware:
         if precision == "auto":
             precision = "bf16" if _has_fast_bf16(chosen) else "fp32"
         return cls(chosen, precision)
+
+    def send(self, batch: torch.Tensor) -> torch.Tensor:
+        # Only CUDA takes its copy before the call returns; MPS might read the batch after it is freed.
+        return batch.to(self.device, non_blocking=self.device.type == "cuda")
 
     def autocast(self) -> torch.autocast:
         enabled = self.precision != "fp32"

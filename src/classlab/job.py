@@ -4,6 +4,7 @@ import secrets
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from classlab.files import write_json
 from classlab.hardware import Hardware, default_threads, threads
 from classlab.models.build import STATISTICS_IMAGES, build_classifier
 from classlab.models.classifier import Classifier
-from classlab.models.store import load_model, save_model, weights_digest
+from classlab.models.store import load_model, save_model
 from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
 from classlab.report.exhibits import prediction_galleries, setup_exhibits
@@ -35,9 +36,10 @@ from classlab.training.team import Team, join_team
 from classlab.training.trainer import Trainer
 
 
-def train(recipe: Recipe, folder: Path, launch: Launch) -> Run:
+def train(recipe: Recipe, folder: Path, launch: Launch, feature_threads: int | None = None) -> Run:
     """Train `recipe` in `folder`. Raises `ClasslabError` or `Interrupted`, once the folder says so too."""
     hardware = Hardware.choose(recipe.trainer.device, recipe.trainer.precision)
+    hardware = replace(hardware, feature_threads=recipe.trainer.threads or feature_threads)
     with join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
         stack.enter_context(threads(recipe.trainer.threads or default_threads()))
         run = Run(team.leaders(folder))
@@ -117,7 +119,7 @@ class Job:
     def _fit(self, model: Classifier, data: Dataset) -> None:
         origin = {
             "run": self.team.leaders(self.run.summary().get("id", "")),
-            "weights": weights_digest(model),
+            "weights": self._start(model),
         }
         origin |= {name: split.fingerprint for name, split in data.splits.items()}
         origin["classes"] = digest(repr(data.classes))
@@ -153,10 +155,15 @@ class Job:
         val = {key.removeprefix("val_"): value for key, value in best.items() if key.startswith("val_")}
         self._record(val=val or None, best_epoch=state.best_epoch)
 
+    def _start(self, model: Classifier) -> str:
+        """A mark of the trained weights that the run starts from, coarse enough to hold on another machine."""
+        size = sum(parameter.detach().cpu().double().abs().sum().item() for parameter in model.parameters())
+        return f"{size:.6g}" if self.recipe.model.starts_trained else "random"
+
     def _conclude(self, data: Dataset) -> None:
         """Score the model as a user will get it: read back from its file, in fp32."""
         self.team.leaders(None)  # waits until the file is there
-        exact = Hardware(self.hardware.device)
+        exact = replace(self.hardware, precision="fp32")
         model = load_model(self.run.model_path, self.launch.config_dirs).to(exact.device)
         name, images = list(data.splits.items())[-1]  # test, or else the nearest thing to it
         on_features = all(stage.on_features for stage in plan_stages(self.recipe))

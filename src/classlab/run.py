@@ -35,6 +35,8 @@ class Run:
         run = cls(Path(folder).expanduser())
         if not run.config_path.is_file():
             raise ClasslabError(f"{folder} is not a run: it has no config.yaml. Give a folder from outputs/.")
+        if link := next((path for path in run.folder.iterdir() if path.is_symlink()), None):
+            raise ClasslabError(f"{link} is a link, which could lead outside the run. Replace it with a copy.")
         run.summary()
         return run
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -74,10 +75,22 @@ def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:
 
 def compose_config(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> DictConfig:
     """The whole config, with Hydra's own part."""
+    refuse_overruled_groups(overrides, config_dirs)
     with plain_errors(overrides, config_dirs):
         config = _compose(overrides, config_dirs)
     HydraConfig.instance().set_config(config)
     return config
+
+
+def refuse_overruled_groups(overrides: Sequence[str], config_dirs: Sequence[Path]) -> None:
+    """An experiment's own settings are merged last, and would silently undo `augment=none` or `strategy=frozen`."""
+    typed = {key: value for key, _, value in (item.partition("=") for item in overrides)}
+    for name in typed.get("experiment", "").split(","):
+        for path in filter(Path.is_file, (folder / "experiment" / f"{name}.yaml" for folder in (CONF, *config_dirs))):
+            settings = yaml.safe_load(path.read_bytes()) or {}
+            for group in {"augment", "strategy"} & typed.keys() & settings.keys():
+                keys = ", ".join(f"{group}.{key}" for key in settings[group])
+                raise ClasslabError(f"experiment={name} would overrule {group}={typed[group]}. Set {keys} instead.")
 
 
 def resumed_recipe(run: Run, overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> Recipe:

@@ -29,7 +29,7 @@ def launch_local(
         raise ClasslabError(f"hydra.launcher.gpus={gpus} is not valid. Give a list, such as [0,1].")
     jobs = compose_jobs(launcher, batch, first)
     local.preload([job.recipe for job in jobs])
-    names = None if gpus is None else [str(gpu) for gpu in gpus]
+    names = None if gpus is None else local.chosen_gpus(gpus)
     return check_and_run(jobs, lambda distinct: local.run_jobs(distinct, names, jobs_per_gpu, cpu_jobs))
 
 

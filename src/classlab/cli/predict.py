@@ -13,6 +13,7 @@ from classlab.cells import for_spreadsheet, for_terminal
 from classlab.cli.options import model_parser, prepare_output
 from classlab.errors import ClasslabError
 from classlab.files import atomic_file
+from classlab.run import Run
 from classlab.terminal import progress, say, warn
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ def main(arguments: list[str]) -> None:
         raise ClasslabError(f"There is no file or folder {missing[0]}. Check the path.")
     if options.output:
         prepare_output(options.output, (".csv", ".json"))
+        run = Run(options.run if options.run.is_dir() else options.run.parent)
+        if run.summary() and run.recipe().data.path == str(options.output.resolve()):
+            raise ClasslabError(f"{options.output} holds the labels that this run trained on. Choose another --output.")
     from classlab.predictor import Predictor
 
     predictor = Predictor(options.run, options.device, options.config_dir)

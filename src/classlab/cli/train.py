@@ -4,7 +4,14 @@ import sys
 from pathlib import Path
 
 from classlab.checks import check_recipe
-from classlab.cli.compose import compose_config, quote_paths, resumed_recipe, split_arguments, to_recipe
+from classlab.cli.compose import (
+    compose_config,
+    quote_paths,
+    refuse_overruled_groups,
+    resumed_recipe,
+    split_arguments,
+    to_recipe,
+)
 from classlab.cli.hydra_app import run_hydra
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
@@ -16,12 +23,16 @@ def main(arguments: list[str]) -> None:
     program = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "classlab train"
     if not flags and any(item.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for item in overrides):
         flags = ["--multirun"]  # Hydra uses a launcher only for sweeps, so this is a sweep of one
+        if any(item.startswith("hydra.run.dir=") for item in overrides):
+            overrides = [item.replace("hydra.run.dir=", "hydra.sweep.dir=") for item in overrides]
+            overrides.append("hydra.sweep.subdir=.")
     if not flags:
         train_one(overrides, config_dirs, program)
     elif _resumed(overrides):
         raise ClasslabError("resume= continues one run, here. To continue a sweep, repeat it with its hydra.sweep.dir.")
     else:
         sweep = bool({"-m", "--multirun"} & set(flags))
+        refuse_overruled_groups(overrides, config_dirs)
         run_hydra(flags, quote_paths(overrides, sweep), Launch(program, config_dirs=config_dirs))
 
 

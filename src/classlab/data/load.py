@@ -1,11 +1,13 @@
 """From a recipe to the training, validation and test images that a run uses."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from classlab.data.split import VAL_FRACTION, Dataset, Split
 from classlab.errors import ClasslabError
 from classlab.recipe import Data, Recipe
+from classlab.run import Run
 
 
 def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
@@ -17,7 +19,7 @@ def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
         path=config.path,
         size=config.image_size or recipe.model.max_size,
         val_fraction=config.val_fraction,
-        earlier=earlier or {},
+        earlier=_inherited_splits(recipe) | (earlier or {}),
     )
     if len(data.classes) < 2:
         raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
@@ -36,7 +38,18 @@ def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
     return data
 
 
+def _inherited_splits(recipe: Recipe) -> dict[str, str]:
+    """What an earlier run trained on must not be held out from a run that starts from its weights."""
+    if not recipe.model.weights:
+        return {}
+    path = Path(recipe.model.weights)
+    splits = Run(path if path.is_dir() else path.parent).file_splits()
+    return {content: split for content, split in splits.items() if split == "train"}
+
+
 def _with_validation(data: Dataset, config: Data) -> Dataset:
+    if config.val_from == "test" and (data.val or config.takes("val_fraction")):
+        raise ClasslabError(f"{config.name} draws its own validation split. Leave data.val_from out.")
     if config.val_fraction == 0:
         return replace(data, val=None)
     if config.takes("val_fraction"):  # the source has drawn its own

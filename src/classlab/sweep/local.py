@@ -51,6 +51,16 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in named.split(",")[:count]] if named else [str(gpu) for gpu in range(count)]
 
 
+def chosen_gpus(numbers: Sequence[int | str]) -> list[str]:
+    """Numbers count within the caller's CUDA_VISIBLE_DEVICES, as torch's do."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [str(number) for number in numbers]
+    allowed = {str(place): name.strip() for place, name in enumerate(named.split(",")) if name}
+    if outside := [number for number in numbers if str(number) not in allowed]:
+        raise ClasslabError(f"CUDA_VISIBLE_DEVICES={named} has no GPU number {outside[0]}. Count its GPUs from 0.")
+    return [allowed[str(number)] for number in numbers]
+
+
 def plan_slots(jobs: int, gpus: Sequence[str], jobs_per_gpu: int, cpu_jobs: int | None, cores: int) -> list[Slot]:
     """One slot for each job that may run at once. Every GPU gets a job before any gets a second."""
     if gpus:
@@ -64,9 +74,14 @@ def plan_slots(jobs: int, gpus: Sequence[str], jobs_per_gpu: int, cpu_jobs: int 
 
 def run_jobs(jobs: list[SweepJob], gpus: Sequence[str] | None, jobs_per_gpu: int, cpu_jobs: int | None) -> None:
     """Run the queued jobs. A stop signal checkpoints those that are running, and then raises `Interrupted`."""
+    from classlab.hardware import choose_device
+
     queue = deque(job for job in jobs if job.state == "queued")
+    devices = {job.recipe.trainer.device for job in queue}
     if gpus is None:
-        gpus = visible_gpus() if any(job.recipe.trainer.device in ("auto", "cuda") for job in queue) else []
+        gpus = visible_gpus() if devices & {"auto", "cuda"} else []
+    if not gpus and any(choose_device(device).type != "cpu" for device in devices):
+        cpu_jobs = jobs_per_gpu  # they all share one device, such as Apple's
     free = deque(plan_slots(len(queue), gpus, jobs_per_gpu, cpu_jobs, usable_cores()))
     running: dict[BaseProcess, tuple[SweepJob, Slot]] = {}
 
@@ -84,9 +99,11 @@ def run_jobs(jobs: list[SweepJob], gpus: Sequence[str] | None, jobs_per_gpu: int
                 while queue and free:
                     job, slot = queue.popleft(), free.popleft()
                     process = PROCESSES.Process(target=_work, args=(job, slot))
-                    with suppress(EOFError, BrokenPipeError):  # Ctrl-C has reached the server during its imports
+                    try:
                         process.start()
-                        job.state, job.place, running[process] = "running", str(slot), (job, slot)
+                    except (EOFError, BrokenPipeError):  # the server was stopped during its imports
+                        raise ClasslabError("Could not start a job's process. Run the sweep again.") from None
+                    job.state, job.place, running[process] = "running", str(slot), (job, slot)
                 collect()
         finally:
             for survivor in running:
@@ -121,7 +138,7 @@ def _work(job: SweepJob, slot: Slot) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        train(job.recipe, job.folder, job.launch)
+        train(job.recipe, job.folder, job.launch, feature_threads=None if slot.gpu else usable_cores())
     except Interrupted as interruption:
         sys.exit(128 + interruption.number)
     except ClasslabError as error:

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from classlab.cores import usable_cores
 from classlab.data.cache import cached_array
 from classlab.data.split import Split
 from classlab.hardware import Hardware, threads
@@ -42,8 +41,7 @@ def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Spli
     """The backbone's output for each image, computed once for all epochs, runs and sweep jobs."""
 
     def compute() -> Iterator[Tensor]:
-        # The other jobs of a sweep wait for this entry, so their cores are free.
-        with threads(usable_cores()):
+        with threads(hardware.feature_threads or torch.get_num_threads()):
             yield from _outputs(model, model.features, split, hardware, "Computing features")
 
     architecture = model.architecture
@@ -77,6 +75,6 @@ def _outputs(
     with progress(description, len(split)) as advance:
         for inputs in split.batches(size):
             with torch.no_grad(), hardware.autocast():
-                output = network(inputs.to(hardware.device, non_blocking=True)).float()
+                output = network(hardware.send(inputs)).float()
             yield output
             advance(len(inputs))

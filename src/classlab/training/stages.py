@@ -84,4 +84,5 @@ def build_optimizer(model: Classifier, stage: Stage, recipe: Recipe) -> torch.op
                 )
     if not groups:
         raise ClasslabError(f"{recipe.model.name} has no linear head to train alone. Use strategy=full.")
-    return config.call(groups, lr=config.lr, fused=True)
+    # fp16 may skip the first step, which would leave fused SGD's momentum uninitialised.
+    return config.call(groups, lr=config.lr, fused=recipe.trainer.precision != "fp16")

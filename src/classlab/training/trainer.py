@@ -22,7 +22,7 @@ from classlab.terminal import progress
 from classlab.training.checkpoint import State
 from classlab.training.evaluate import cached_features, predict_logits, score
 from classlab.training.schedules import rate_shares
-from classlab.training.stages import Stage, batch_sizes, plan_stages
+from classlab.training.stages import Stage, batch_sizes, frozen_layers, plan_stages
 from classlab.training.step import Stepper
 from classlab.training.team import Team
 
@@ -47,6 +47,7 @@ class Trainer:
         self.sizes = batch_sizes(len(self.data.train), self.recipe.data.batch_size, self.team.size)
         if min(self.sizes) < self.team.size:
             raise ClasslabError(f"A batch must give each of {self.team.size} processes an image. Use fewer.")
+        frozen_layers(self.model, self.stages[0], self.recipe)  # refuses a mistyped name before any training
         self._load(self.state.model)
         self._saved_at = time.monotonic()
 
@@ -110,7 +111,7 @@ class Trainer:
             for step in range(len(state.losses), len(batches)):
                 self._seed_dropout(step)
                 mine, my_labels, my_draws = (self.team.share(part[step]) for part in (batches, labels, draws))
-                inputs = train.inputs(mine).to(device, non_blocking=True)
+                inputs = self.hardware.send(train.inputs(mine))
                 pending.append(stepper(inputs, my_labels, my_draws, rates[step], self.sizes[step]))
                 advance(self.sizes[step])
 

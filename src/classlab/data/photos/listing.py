@@ -59,6 +59,8 @@ def list_folder(root: Path) -> list[Photo]:
     splits = {name: split for name in folders if (split := split_named(name))}
     # Beside `bus` and `car`, a lone `train` is a class.
     is_split = len(set(splits.values())) > 1 or len(splits) == len(folders)
+    if not is_split:
+        _refuse_ambiguous(root, [name for name, split in splits.items() if split == "train"], folders)
     photos, depth = [], len(root.parts)
     for path in walk(root):
         *above, _ = path.parts[depth:]
@@ -70,6 +72,15 @@ def list_folder(root: Path) -> list[Photo]:
         else:
             photos.append(Photo(path, "", problem="not in a split's folder" if above else "not in a class's folder"))
     return photos
+
+
+def _refuse_ambiguous(root: Path, training: list[str], folders: list[str]) -> None:
+    """`train/{cat,dog}` beside `unlabelled/` might be a split, or a class with two kinds."""
+    below = {name: sum(entry.is_dir() for entry in _entries(root / name)) for name in folders if training}
+    if training and below[training[0]] > 1 and min(below.values()) < 2:
+        raise ClasslabError(
+            f"Is {root / training[0]} a split or a class? If a split, point data.path at it; if a class, rename it."
+        )
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

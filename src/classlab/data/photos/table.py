@@ -14,7 +14,7 @@ from classlab.terminal import warn
 HEADINGS = {
     "path": r"((image|img|photo|picture|file)s?(file)?(path|name)?|path|fname)s?",
     "label": r"(label|class|category|target|species)(s|es|name)?",
-    "split": r"split|set|subset|partition|fold|dataset",
+    "split": r"split|set|subset|partition",
 }
 
 Line = tuple[int, list[str]]
