@@ -203,7 +203,7 @@ def test_too_little_memory(train, monkeypatch):
 def test_a_full_disk_keeps_the_previous_checkpoint(train, cli, stopped):
     before = (stopped / "checkpoint.pt").read_bytes()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))  # the write really fails half-way
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 10, limits[1]))  # the write really fails half-way
     try:
         assert "disk is full" in cli("train", "resume=run", code=1).err
     finally:

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import sys
 from typing import NoReturn
@@ -30,6 +31,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.exit(0)
     # Importing torch makes a million lasting objects; by default the collector would walk them over and over.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names, in a locale that lacks their letters
     try:
         if command not in COMMANDS:
             raise ClasslabError(f"There is no command {command}. {did_you_mean(command, COMMANDS)}")

@@ -64,7 +64,12 @@ class Chart:
             for name, start in self.stages.items():
                 axes.axvline(start, color="#6b7280", linestyle="--", linewidth=1)
                 axes.text(
-                    start, 0.98, f" {name} stage", transform=axes.get_xaxis_transform(), va="top", color="#4b5563"
+                    start,
+                    0.98,
+                    f"\N{NO-BREAK SPACE}{name} stage",
+                    transform=axes.get_xaxis_transform(),
+                    va="top",
+                    color="#4b5563",
                 )
             axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))

@@ -70,8 +70,10 @@ def _charts(rows: list[Row], epochs: list[Row], exhibits: dict[str, Any]) -> dic
     )
     steps = [(row["step"], row["loss"]) for row in rows if "loss" in row]
     return {
-        "accuracy": Chart("Accuracy", "epoch", accuracy, percent=True, stages=between),
-        "loss": Chart("Loss", "epoch", loss, stages=between),
+        "accuracy": Chart(
+            "Training accuracy" if len(accuracy) == 1 else "Accuracy", "epoch", accuracy, percent=True, stages=between
+        ),
+        "loss": Chart("Training loss" if len(loss) == 1 else "Loss", "epoch", loss, stages=between),
         "step_loss": Chart("Training loss by step", "step", {"loss": steps} if steps else {}, stages=at_step),
         "learning_rate": Chart(
             "Learning rate", "epochs done", exhibits.get("rates", {}), from_zero=True, stages=at_epoch
