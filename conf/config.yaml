@@ -65,6 +65,7 @@ strategy:
   head_augment: true
   full_lr_scale: 1.0
   freeze: []  # backbone layers that never train
+  freeze_statistics: false  # BatchNorm keeps the statistics that it came with, while its weights train
 
 trainer:
   epochs: 15  # over all stages

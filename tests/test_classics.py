@@ -98,6 +98,7 @@ def test_optimizer_batch_augmentation_and_every_rate(name):
     chosen, model = recipe(f"experiment={name}"), build(name)[0]
     assert (chosen.data.name, chosen.data.batch_size, chosen.data.limit) == (data, batch, None)
     assert chosen.augment == recipe("augment=none").augment.model_copy(update=augmentation)
+    assert not chosen.strategy.freeze_statistics
     assert chosen.trainer.label_smoothing == 0 and chosen.trainer.epochs == len(expected)
     for stage in plan_stages(chosen):
         assert stage.augmented == bool(augmentation)

@@ -120,6 +120,12 @@ def test_frozen_means_parameters_and_statistics(train, overrides):
     assert changed == {"head.weight", "head.bias"}
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+def test_fine_tuning_may_keep_the_statistics_while_the_weights_train(train, frozen):
+    found = weights(train(*TINY, "strategy=finetune", f"strategy.freeze_statistics={frozen}", "trainer.keep=last"))
+    assert (found["backbone.5.running_mean"] == 0).all() == frozen and (found["backbone.5.bias"] != 0).any()
+
+
 def test_cached_features_are_computed_once_and_change_nothing(train, cold_cache, monkeypatch):
     cached = train(*TINY, "strategy=frozen", name="cached")
     entries = {path: path.stat().st_mtime_ns for path in cold_cache.glob("features/*.bin")}

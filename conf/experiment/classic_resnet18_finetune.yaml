@@ -14,5 +14,5 @@ model: {pretrained_lr_scale: 1}
 augment: {crop_area: 0.8}
 optimizer: {lr: 0.01, momentum: 0.9, weight_decay: 0.0005, decay_biases: true}
 schedule: {step_size: 5, gamma: 0.1}
-strategy: {head_share: 0.333, head_lr_scale: 1, head_augment: true, full_lr_scale: 0.01}
+strategy: {head_share: 0.333, head_lr_scale: 1, head_augment: true, full_lr_scale: 0.01, freeze_statistics: false}
 trainer: {epochs: 15}

@@ -24,7 +24,7 @@ def _check_combinations(recipe: Recipe) -> None:
     refusals = {
         f"This strategy would freeze the random weights of {recipe.model.name}. Use strategy=full, "
         "a pretrained model such as model=resnet18, or model.weights=RUN_DIR.": (
-            (strategy.head_share or strategy.freeze) and not recipe.model.starts_trained
+            (strategy.head_share or strategy.freeze or strategy.freeze_statistics) and not recipe.model.starts_trained
         ),
         f"There is no device {trainer.device}. Choose from: auto, cpu, cuda, cuda:N, mps.": (
             not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", trainer.device)

@@ -127,6 +127,7 @@ class Strategy(Section):
     head_augment: bool
     full_lr_scale: Positive
     freeze: list[str]
+    freeze_statistics: bool = False
 
 
 class Trainer(Section):

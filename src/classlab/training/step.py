@@ -38,6 +38,9 @@ class Stepper:
         self.model.train()
         for layer in self.frozen:
             layer.eval()  # frozen includes BatchNorm's statistics
+        for layer in self.model.modules() if self.recipe.strategy.freeze_statistics else []:
+            if hasattr(layer, "running_mean"):
+                layer.eval()
 
     def __call__(self, inputs: Tensor, labels: Tensor, draws: Tensor, rate_share: float, batch_size: int) -> Tensor:
         """Learn from this process's part of a batch. Returns its part of the mean loss, and its right answers."""
