@@ -8,7 +8,7 @@ defaults:
   - override /schedule: linear
 
 mark: 0.90
-data: {batch_size: 32, image_size: 128, interpolation: bicubic, limit: 10000, val_fraction: 0}
+data: {batch_size: 32, image_size: 128, interpolation: bicubic, limit: 9000, val_fraction: 0}
 optimizer: {lr: 0.003}
 schedule: {warmup: 0.1}
 strategy:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from classlab.cells import for_terminal
 from classlab.errors import ClasslabError, did_you_mean, explain
+from classlab.memory import reuse_freed_memory
 from classlab.terminal import error_console
 
 COMMANDS = {
@@ -31,6 +32,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.exit(0)
     # Importing torch makes a million lasting objects; by default the collector would walk them over and over.
     gc.set_threshold(100_000)
+    reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names, in a locale that lacks their letters
     try:

@@ -1,5 +1,6 @@
 """A sweep on this machine: a queue of jobs, each in its own process, over the GPUs or a share of the cores."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ from unittest.mock import patch
 
 from classlab.cores import usable_cores
 from classlab.errors import ClasslabError
+from classlab.memory import reuse_freed_memory
 from classlab.recipe import Recipe
 from classlab.signals import Interrupted, Stop
 from classlab.sweep.board import Board, SweepJob
@@ -132,6 +134,8 @@ def _work(job: SweepJob, slot: Slot) -> None:
     from classlab.job import train
 
     torch.set_num_threads(slot.threads)
+    reuse_freed_memory()
+    gc.freeze()  # or the collector would walk, and so copy, all that the imports made
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     job.folder.mkdir(parents=True, exist_ok=True)
     with job.run.log_path.open("ab") as log:

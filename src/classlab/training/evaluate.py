@@ -21,7 +21,7 @@ ALONE = Team()
 
 def inference_batch_size(model: Classifier, device: torch.device) -> int:
     """On a CPU, a batch whose activations stay in its cache; elsewhere, one that keeps the device busy."""
-    pixels = 2**19 if device.type == "cpu" else 2**22
+    pixels = 2**20 if device.type == "cpu" else 2**22
     return min(max(pixels // model.preprocessing.size**2, 1), 256 if device.type == "cpu" else 4096)
 
 
