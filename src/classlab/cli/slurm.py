@@ -5,12 +5,11 @@ import secrets
 import shutil
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from hydra.core.utils import JobReturn
 
@@ -25,6 +24,7 @@ except ImportError:
     raise ClasslabError("Slurm needs an extra package. In the checkout, run: pip install -e '.[slurm]'") from None
 
 POLL_SECONDS = 2
+REQUEUE_SECONDS = 15  # a job that is being requeued drops out of squeue for a moment
 
 
 class Submitter(SlurmLauncher):
@@ -48,46 +48,44 @@ def launch_slurm(launcher: Any, batch: Sequence[Sequence[str]], first: int, **se
     jobs = compose_jobs(launcher, batch, first)
 
     def run(distinct: list[SweepJob]) -> None:
-        queued = [job for job in distinct if job.state == "queued"]
-        if queued:
-            submission = _in_background(submitter, [batch[jobs.index(job)] for job in queued], first)
-            _watch(distinct, queued, submission, name, logs)
+        if queued := [job for job in distinct if job.state == "queued"]:
+            _submit(submitter, [batch[jobs.index(job)] for job in queued], first)
+            _watch(distinct, queued, name, logs)
 
     return check_and_run(jobs, run)
 
 
-def _in_background(submitter: Submitter, batch: list[Sequence[str]], first: int) -> Future[Any]:
-    # submitit's own wait gives up at the first failure, and never ends for a killed job without accounting.
-    submission: Future[Any] = Future()
-
-    def submit() -> None:
+def _submit(submitter: Submitter, batch: list[Sequence[str]], first: int) -> None:
+    # Skip submitit's own wait: it gives up at the first failure, and never ends for a killed job without accounting.
+    with patch("submitit.Job.results", return_value=[None]):
         try:
-            submission.set_result(submitter.launch(batch, first))
-        except Exception as error:
-            submission.set_exception(error)
+            submitter.launch(batch, first)
+        except (RuntimeError, NameError) as error:  # from sbatch, or for a setting that submitit does not know
+            raise ClasslabError(
+                f"Slurm refused the jobs: {first_line(error)}. Check the hydra.launcher settings."
+            ) from error
 
-    threading.Thread(target=submit, daemon=True).start()
-    return submission
 
-
-def _watch(jobs: list[SweepJob], submitted: list[SweepJob], submission: Future[Any], name: str, logs: Path) -> None:
+def _watch(jobs: list[SweepJob], submitted: list[SweepJob], name: str, logs: Path) -> None:
     with Stop() as stop, Board(jobs) as board, stop.held():
-        while not any(logs.glob("*_submitted.pkl")):
-            if submission.done() and (error := submission.exception()):
-                raise ClasslabError(f"Slurm refused the jobs: {first_line(error)}. Check the hydra.launcher settings.")
-            time.sleep(0.1)
-        while (queue := _queue(name)) != {}:
+        last_seen = time.monotonic()
+        while True:
             if stop.received:
                 subprocess.run(["scancel", "--name", name], check=False)
-            for index, job in enumerate(submitted if queue else []):
+            queue = _queue(name)
+            for index, job in enumerate(submitted if queue is not None else []):
                 state, job.place = (queue or {}).get(index, ("", job.place))
                 job.state = "queued" if state == "PENDING" else "running" if state else job.run.status()
             board.update()
+            if queue != {}:
+                last_seen = time.monotonic()
+            elif all(job.state != "interrupted" for job in submitted) or time.monotonic() > last_seen + REQUEUE_SECONDS:
+                break
             time.sleep(POLL_SECONDS)
         for job in submitted:
-            if job.run.status() == "interrupted" and not stop.received:
+            if job.state == "interrupted" and not stop.received:
                 job.run.record_failure(job.recipe, f"Slurm ended the job. Its output is in {logs}.")
-            job.state = job.run.status()
+                job.state = "failed"
 
 
 def _queue(name: str) -> dict[int, tuple[str, str]] | None:
