@@ -31,6 +31,7 @@ data:
   limit: null  # use a stratified subset of the training images
   test_limit: null
   balance: false  # weigh the loss so that every class counts the same
+  tta: false  # test-time augmentation: unsure images are also seen shifted and, if training mirrors, mirrored
 
 model:
   pretrained: false
@@ -38,6 +39,7 @@ model:
   pretrained_lr_scale: 0.1  # for a backbone that starts from trained weights
   min_size: 16
   max_size: 64
+  whiten: false  # the first convolution decorrelates the pixels, and never trains
 
 augment:
   hflip: 0.0  # chances
@@ -74,6 +76,9 @@ trainer:
   compile: false
   threads: null
   label_smoothing: 0.0
+  start_scale: 1.0  # images start at this share of their side ...
+  grow_share: 0.7  # ... and reach all of it after this share of the stage that trains everything
+  average: 0.0  # score and keep a running average of the weights, over about this share of a stage
   loss_reduction: mean  # or sum
   keep: accuracy  # keep the weights with the best validation accuracy or loss, or the last
   track_test: false  # plot test accuracy after every epoch; it never chooses the weights

@@ -2,4 +2,5 @@ _target_: classlab.training.muon.Muon
 lr: 0.004
 momentum: 0.9
 iterations: 5
+relative: false  # a step is lr times a matrix's norm, which stays fixed; it then needs no weight decay
 weight_decay: 0.05

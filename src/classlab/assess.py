@@ -17,7 +17,7 @@ from classlab.hardware import Hardware
 from classlab.predictor import Predictor
 from classlab.run import Run
 from classlab.terminal import progress, warn
-from classlab.training.evaluate import predict_logits
+from classlab.training.evaluate import settled_logits
 from classlab.trust import require_trusted
 
 
@@ -44,7 +44,7 @@ def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) 
         raise ClasslabError(
             f"The run's {SPLIT_TITLES[name]} images have changed since it trained. Put them back, or add --data DIR."
         )
-    logits = predict_logits(predictor.model, split, Hardware(predictor.device))
+    logits = settled_logits(predictor.model, split, Hardware.choose(str(predictor.device)))
     return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"])
 
 
@@ -76,6 +76,7 @@ def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessme
     if not rows:
         raise ClasslabError(f"{location} gives no labelled images. It needs one subfolder for each class.")
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
+    caveats += ["test-time augmentation"] * bool(predictor.model.views)
     caveats += [f"{seen:,} images that the model trained on"] * bool(seen)
     description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
     return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats)

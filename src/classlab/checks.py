@@ -38,6 +38,12 @@ def _check_combinations(recipe: Recipe) -> None:
         "augment.alternate_flips mirrors half of the images. Set augment.hflip=0.5.": (
             recipe.augment.alternate_flips and recipe.augment.hflip != 0.5
         ),
+        f"model.whiten would overwrite the pretrained first layer of {recipe.model.name}. Set model.whiten=false.": (
+            recipe.model.whiten and recipe.model.pretrained
+        ),
+        "trainer.start_scale applies while the backbone trains, and here it never does. Leave it out.": (
+            trainer.start_scale < 1 and strategy.head_share == 1
+        ),
         "model.min_size is above model.max_size. Change one, or set data.image_size.": (
             recipe.model.min_size > recipe.model.max_size and not data.image_size
         ),

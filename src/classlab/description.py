@@ -40,7 +40,7 @@ def describe(
         "training": ", ".join(training),
         "stages": [asdict(stage) for stage in plan_stages(recipe)],
         "notices": data.notices,
-        "caveats": [start] * recipe.model.starts_trained + data.subsets,
+        "caveats": [start] * recipe.model.starts_trained + ["test-time augmentation"] * recipe.data.tta + data.subsets,
         "hardware": {
             "device": str(hardware.device),
             "name": hardware.name,

@@ -61,6 +61,8 @@ def show_result(summary: dict[str, Any]) -> None:
             say(name.title(), text, "bold green" if name == "test" or not summary["test"] else "")
     if summary["caveats"]:
         say("With", "; ".join(summary["caveats"]))
+    if plain := summary.get("without_tta"):
+        say("Without", f"test-time augmentation: {plain['accuracy']:.2%}")
     if summary["mark"] is not None and summary["test"]:
         passed = summary["test"]["accuracy"] > summary["mark"]
         say("Mark", f"over {summary['mark']:.0%}: {'passed' if passed else 'missed'}", "" if passed else "red")

@@ -30,7 +30,7 @@ from classlab.signals import Interrupted, Stop
 from classlab.terminal import console, say, warn
 from classlab.tracking import Tracker
 from classlab.training.checkpoint import State
-from classlab.training.evaluate import cached_features, confusion_matrix, predict_logits, score
+from classlab.training.evaluate import cached_features, confusion_matrix, predict_logits, score, settled_logits
 from classlab.training.stages import plan_stages
 from classlab.training.team import Team, join_team
 from classlab.training.trainer import Trainer
@@ -161,14 +161,18 @@ class Job:
         return f"{size:.6g}" if self.recipe.model.starts_trained else "random"
 
     def _conclude(self, data: Dataset) -> None:
-        """Score the model as a user will get it: read back from its file, in fp32."""
+        """Score the model as a user will get it: read back from its file."""
         self.team.leaders(None)  # waits until the file is there
-        exact = replace(self.hardware, precision="fp32")
-        model = load_model(self.run.model_path, self.launch.config_dirs).to(exact.device)
+        model = load_model(self.run.model_path, self.launch.config_dirs).to(self.hardware.device)
         name, images = list(data.splits.items())[-1]  # test, or else the nearest thing to it
-        on_features = all(stage.on_features for stage in plan_stages(self.recipe))
-        inputs = cached_features(model, images, exact) if on_features else images
-        logits = predict_logits(model, inputs, exact, self.team, "Testing")
+        if not model.views and all(stage.on_features for stage in plan_stages(self.recipe)):
+            exact = replace(self.hardware, precision="fp32")
+            logits = predict_logits(model, cached_features(model, images, exact), exact, self.team)
+        else:
+            logits = settled_logits(model, images, self.hardware, self.team)
+        if model.views:
+            model.views = []
+            self._record(without_tta=score(settled_logits(model, images, self.hardware, self.team), images.labels))
         if not self.team.leads:
             return
         write_json(

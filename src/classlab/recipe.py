@@ -78,6 +78,7 @@ class Data(Component):
     limit: Count | None
     test_limit: Count | None
     balance: bool
+    tta: bool = False
 
 
 class Model(Component):
@@ -87,6 +88,7 @@ class Model(Component):
     pretrained_lr_scale: Positive
     min_size: Count
     max_size: Count
+    whiten: bool = False
 
     @property
     def starts_trained(self) -> bool:
@@ -142,6 +144,9 @@ class Trainer(Section):
     track_test: bool
     checkpoint_minutes: NonNegative
     dry_run: bool
+    start_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
+    grow_share: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    average: Share = 0.0
 
 
 class Logger(Section):

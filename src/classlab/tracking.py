@@ -83,7 +83,7 @@ class Tracker:
         if self.client:
             with self.guarded():
                 summary = self.run.summary()
-                kept = ("status", "error", "val", "test", "seconds", "counts", "best_epoch", "caveats")
+                kept = ("status", "error", "val", "test", "without_tta", "seconds", "counts", "best_epoch", "caveats")
                 self.client.summary.update(dict(flatten({key: summary.get(key) for key in kept})))
             with self.guarded():
                 self.client.finish(exit_code)

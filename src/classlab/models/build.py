@@ -14,10 +14,12 @@ from classlab.data.split import Dataset, channel_statistics
 from classlab.errors import ClasslabError, first_line
 from classlab.models.classifier import Classifier, Preprocessing, build_network
 from classlab.models.store import StoredModel, Weights, is_ours, model_file, read_model
+from classlab.models.whitening import whiten
 from classlab.recipe import Recipe
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 STATISTICS_IMAGES = 5000  # enough for a mean and deviation to two or three digits
+WHITENING_PIXELS = 2**20
 
 
 def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
@@ -47,18 +49,41 @@ def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
             eval_crop=recipe.data.eval_crop,
             mean=mean * (channels // len(mean)),
             std=std * (channels // len(std)),
+            views=_views(recipe, min(height, width)),
         )
         model = Classifier(config, network, preprocessing, data.classes)
         if config.starts_trained:  # a random head would send noise into the trained layers
             for parameter in model.head.parameters():
                 nn.init.zeros_(parameter)
+        elif config.whiten:
+            sample = data.train.limited(max(WHITENING_PIXELS // size**2, 1))
+            whiten(model, sample.inputs(torch.arange(len(sample))))
         if earlier:
             new_head = {} if earlier.classes == data.classes else model.head.state_dict(prefix="head.")
             model.load_state_dict(earlier.weights | new_head)
         elif file and not config.takes("weights"):
             weights = _read_foreign(file)
             model.backbone.load_state_dict({name: weights[name] for name in model.backbone.state_dict()})
+    if recipe.trainer.start_scale < 1:
+        _require_any_size(model, round(size * recipe.trainer.start_scale))
     return model
+
+
+@torch.no_grad()
+def _require_any_size(model: Classifier, smallest: int) -> None:
+    try:
+        model.head(model.backbone(torch.zeros(2, len(model.preprocessing.mean), smallest, smallest)))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise ClasslabError(
+            f"{model.architecture.name} cannot start with {smallest} px images ({first_line(error)}). "
+            "Raise trainer.start_scale; a network of fixed size needs 1."
+        ) from error
+
+
+def _views(recipe: Recipe, side: int) -> list[tuple[bool, int]]:
+    step = max(round(side / 32), 1)
+    mirrors = (False, True) if recipe.augment.hflip else (False,)
+    return [(mirror, shift) for mirror in mirrors for shift in (0, -step, step) if recipe.data.tta and (mirror or shift)]
 
 
 def _normalization(

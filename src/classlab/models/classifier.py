@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from classlab.data.augment import flip_and_shift
 from classlab.errors import ClasslabError, first_line
 from classlab.models.winograd import use_winograd
 from classlab.recipe import Count, Model, Section
+
+SURE_MARGIN = 2.0  # a class that leads by this much, in logits, seldom loses to further views
 
 
 class Preprocessing(Section):
@@ -18,6 +21,7 @@ class Preprocessing(Section):
     eval_crop: float
     mean: list[float]  # for each channel of the network, on a scale of 0 to 1
     std: list[float]
+    views: list[tuple[bool, int]] = []  # test-time augmentation: whether to mirror, and the diagonal shift in pixels
 
 
 class Classifier(nn.Module):
@@ -35,33 +39,54 @@ class Classifier(nn.Module):
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("offset", -mean / std, persistent=False)
         self.backbone = network
+        self.views, self.training_size = preprocessing.views, preprocessing.size
         self.eval()
         self.head = self._take_head()
         use_winograd(self.backbone)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))
+        logits = self.head(self.features(images))
+        return self._reconsider(images, logits) if self.views and not self.training else logits
 
     def features(self, images: Tensor) -> Tensor:
         return self.backbone(self.prepare(images))
 
     def prepare(self, images: Tensor) -> Tensor:
         """Normalise and resize. Grey images spread over the network's channels."""
-        size = self.preprocessing.size
+        size = self.training_size if self.training else self.preprocessing.size
         side = size if self.training else round(size / self.preprocessing.eval_crop)
         planes = torch.addcmul(self.offset, images.permute(0, 3, 1, 2).float(), self.scale)
         count, channels, height, width = planes.shape
         if not height == width == side == size:
             # As two matrix products, which is many times faster than `interpolate` on three channels.
-            rows = (planes @ self._resampling(width, side).T).permute(0, 2, 3, 1).reshape(count, height, -1)
-            pixels = torch.bmm(self._resampling(height, side).expand(count, -1, -1), rows)
+            rows = (planes @ self._resampling(width, side, size).T).permute(0, 2, 3, 1).reshape(count, height, -1)
+            pixels = torch.bmm(self._resampling(height, side, size).expand(count, -1, -1), rows)
             planes = pixels.view(count, size, size, channels).permute(0, 3, 1, 2)
         return planes.contiguous(memory_format=torch.channels_last)
 
-    def _resampling(self, length: int, side: int) -> Tensor:
-        """The matrix that resizes a line of pixels to `side`, and keeps the part that the network sees."""
-        size, identity = self.preprocessing.size, torch.eye(length, device=self.scale.device)[None, None]
+    def first_convolution(self) -> nn.Conv2d | None:
+        return next((layer for layer in self.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+
+    def _reconsider(self, images: Tensor, logits: Tensor) -> Tensor:
+        """The mean over all views, for the images whose two best classes are close."""
+        best = logits.topk(2).values
+        unsure = best[:, 0] - best[:, 1] < SURE_MARGIN
+        if torch.compiler.is_exporting():  # a graph has one path, so it computes what it will not use
+            return torch.where(unsure[:, None], self._mean_over_views(images, logits), logits)
+        if unsure.any():
+            logits[unsure] = self._mean_over_views(images[unsure], logits[unsure])
+        return logits
+
+    def _mean_over_views(self, images: Tensor, total: Tensor) -> Tensor:
+        for mirror, pixels in self.views:
+            no, shift = torch.zeros_like(total[:, 0], dtype=torch.bool), torch.full_like(total[:, 0], pixels).long()
+            total = total + self.head(self.features(flip_and_shift(images, ~no if mirror else no, no, shift, shift)))
+        return total / (1 + len(self.views))
+
+    def _resampling(self, length: int, side: int, size: int) -> Tensor:
+        """The matrix that resizes a line of pixels to `side`, and keeps the central `size`."""
+        identity = torch.eye(length, device=self.scale.device)[None, None]
         matrix = F.interpolate(identity, (side, length), mode=self.preprocessing.interpolation, antialias=length > side)
         return matrix[0, 0, (side - size) // 2 :][:size]
 

@@ -1,7 +1,7 @@
 """Winograd's 3x3 convolution (Lavin and Gray, 2016), as matrix products that autograd can follow.
 
 It takes up to a quarter of the multiplications. PyTorch's CPU kernels do them all, so on wide layers in fp32
-this is up to twice as fast, and agrees to about 1e-5.
+this is up to twice as fast with AVX2, and agrees to about 1e-5. With AVX-512 those kernels win.
 """
 
 from functools import cache
@@ -18,7 +18,7 @@ POINTS = (0, 1, -1, 2, -0.5)  # where the polynomials are evaluated, chosen for 
 
 def use_winograd(network: nn.Module) -> None:
     """Switch the layers that gain from it. Their parameters, and so the saved weights, stay as they are."""
-    for layer in network.modules():
+    for layer in network.modules() if torch.backends.cpu.get_cpu_capability() == "AVX2" else []:
         if type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS:
             geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
             if geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layer.padding_mode == "zeros":

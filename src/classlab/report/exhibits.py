@@ -68,7 +68,7 @@ def _tile(pixels: Tensor, caption: list[str]) -> Tile:
 
 
 def _filters(model: Classifier) -> list[Tile]:
-    first = next((layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+    first = model.first_convolution()
     if first is None or first.weight.shape[1] not in (1, 3):
         return []
     filters = first.weight.detach().cpu()[:FILTERS].permute(0, 2, 3, 1)

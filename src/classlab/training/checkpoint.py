@@ -29,6 +29,7 @@ class State:
     best_epoch: int = 0
     optimizer: dict[str, Any] | None = None  # None between stages
     scaler: dict[str, Any] | None = None
+    average: Weights = field(default_factory=dict)  # the stage's running average, if it keeps one
 
     def epoch_rows(self) -> list[Row]:
         return [row for row in self.rows if "epoch" in row]

@@ -17,6 +17,7 @@ from classlab.terminal import progress
 from classlab.training.team import Team
 
 ALONE = Team()
+CLOSE_CALL = 0.05  # a lead below this share of an image's range of logits; 16-bit rounding moves them by about 0.01
 
 
 def inference_batch_size(model: Classifier, device: torch.device) -> int:
@@ -35,6 +36,18 @@ def predict_logits(
         outputs = _outputs(model, network, replace(split, rows=mine), hardware, description)
         team.share(logits).copy_(torch.cat(list(outputs)))
     return team.total(logits)
+
+
+def settled_logits(model: Classifier, split: Split, hardware: Hardware, team: Team = ALONE) -> Tensor:
+    """Logits whose best class is the one that fp32 gives, at little more than the cost of `hardware.precision`."""
+    logits = predict_logits(model, split, hardware, team, "Testing")
+    if hardware.precision != "fp32":
+        best = logits.topk(2).values
+        clear = best[:, 0] - best[:, 1] > CLOSE_CALL * (best[:, 0] - logits.amin(1)).clamp(min=4)
+        close = (~clear).nonzero()[:, 0]
+        exact = replace(hardware, precision="fp32")
+        logits[close] = predict_logits(model, split.subset(close), exact, team, "Checking close calls")
+    return logits
 
 
 def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Split:

@@ -1,6 +1,6 @@
 """Muon (Keller Jordan et al., 2024): momentum whose matrix is made orthogonal before each step.
 
-torch.optim.Muon takes only 2-D weights and iterates in bf16, which most CPUs emulate slowly.
+torch.optim.Muon takes only 2-D weights and always iterates in bf16, which most CPUs emulate slowly.
 """
 
 from typing import Any
@@ -13,7 +13,10 @@ from classlab.recipe import Share
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for the groups marked `hidden_matrices`, and AdamW for the head and the biases."""
+    """Muon for the groups marked `hidden_matrices`, and AdamW for the head and the biases.
+
+    With `relative`, a step is `lr` times the matrix's own norm, and that norm stays fixed.
+    """
 
     def __init__(
         self,
@@ -22,10 +25,13 @@ class Muon(torch.optim.AdamW):
         momentum: Share = 0.9,
         iterations: PositiveInt = 5,
         weight_decay: float = 0.0,
+        relative: bool = False,
         fused: bool | None = None,
+        bf16: bool = False,
     ) -> None:
         super().__init__(params, lr, betas=(0.9, 0.99), weight_decay=weight_decay, fused=fused)
-        self.momentum, self.iterations = momentum, iterations
+        self.momentum, self.iterations, self.relative = momentum, iterations, relative
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
         self._step_supports_amp_scaling = False  # so that an fp16 loss scaler unscales for us
 
     @torch.no_grad()
@@ -43,10 +49,13 @@ class Muon(torch.optim.AdamW):
             state.update(velocity=torch.zeros_like(weight), step=torch.zeros(()))
         state["velocity"].lerp_(gradient, 1 - self.momentum)
         ahead = gradient.lerp(state["velocity"], self.momentum).movedim(1, -1)  # channels-last: flattens in place
-        update = orthogonalize(ahead.flatten(1), self.iterations)
-        # This size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both.
-        size = 0.2 * max(update.shape) ** 0.5
-        weight.mul_(1 - lr * weight_decay).movedim(1, -1).sub_(update.reshape(ahead.shape), alpha=lr * size)
+        matrix = orthogonalize(ahead.flatten(1).to(self.dtype), self.iterations)
+        update = matrix.reshape(ahead.shape).movedim(-1, 1).to(weight.dtype)
+        if self.relative:
+            norm = weight.norm()
+            weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-lr).mul_(norm / (weight.norm() + 1e-12))
+        else:  # this size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both
+            weight.mul_(1 - lr * weight_decay).sub_(update, alpha=lr * 0.2 * max(matrix.shape) ** 0.5)
 
 
 def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:

@@ -63,10 +63,22 @@ def frozen_layers(model: Classifier, stage: Stage, recipe: Recipe) -> list[nn.Mo
         if name not in layers:
             hint = did_you_mean(name, dict(model.backbone.named_children()))
             raise ClasslabError(f"strategy.freeze names {name}, which {recipe.model.name} does not have. {hint}")
-    return [model.backbone] if stage.backbone_lr is None else [layers[name] for name in recipe.strategy.freeze]
+    if stage.backbone_lr is None:
+        return [model.backbone]
+    whitening = model.first_convolution() if recipe.model.whiten else None
+    return [layers[name] for name in recipe.strategy.freeze] + ([whitening] if whitening else [])
 
 
-def build_optimizer(model: Classifier, stage: Stage, recipe: Recipe) -> torch.optim.Optimizer:
+def training_size(recipe: Recipe, size: int, progress: float) -> int:
+    """The images' side, `progress` of the way through the full stage. It grows in eighths of `size`."""
+    start, share = recipe.trainer.start_scale, recipe.trainer.grow_share
+    if progress >= share or start == 1:
+        return size
+    scales = torch.arange(start, 1, 1 / 8).tolist()
+    return round(size * scales[int(progress / share * len(scales))])
+
+
+def build_optimizer(model: Classifier, stage: Stage, recipe: Recipe, precision: str) -> torch.optim.Optimizer:
     """An optimizer for the parameters that want gradients. Each group keeps its `peak_lr`."""
     config = recipe.optimizer
     groups: list[dict[str, Any]] = []
@@ -85,4 +97,4 @@ def build_optimizer(model: Classifier, stage: Stage, recipe: Recipe) -> torch.op
     if not groups:
         raise ClasslabError(f"{recipe.model.name} has no linear head to train alone. Use strategy=full.")
     # fp16 may skip the first step, which would leave fused SGD's momentum uninitialised.
-    return config.call(groups, lr=config.lr, fused=recipe.trainer.precision != "fp16")
+    return config.call(groups, lr=config.lr, fused=precision != "fp16", bf16=precision == "bf16")

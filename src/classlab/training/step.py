@@ -28,7 +28,7 @@ class Stepper:
         model.requires_grad_(True)
         for layer in self.frozen:
             layer.requires_grad_(False)
-        self.optimizer = build_optimizer(model, stage, recipe)
+        self.optimizer = build_optimizer(model, stage, recipe, hardware.precision)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         # Wrappers stay out of `model`, so saved weights never carry their prefixes.
         network: nn.Module = team.wrap(model.head if stage.on_features else model)

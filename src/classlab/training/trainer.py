@@ -19,10 +19,11 @@ from classlab.recipe import Recipe
 from classlab.run import Row
 from classlab.signals import Interrupted, Stop
 from classlab.terminal import progress
+from classlab.training.average import Average
 from classlab.training.checkpoint import State
 from classlab.training.evaluate import cached_features, predict_logits, score
 from classlab.training.schedules import rate_shares
-from classlab.training.stages import Stage, batch_sizes, frozen_layers, plan_stages
+from classlab.training.stages import Stage, batch_sizes, frozen_layers, plan_stages, training_size
 from classlab.training.step import Stepper
 from classlab.training.team import Team
 
@@ -65,7 +66,8 @@ class Trainer:
         watched = ("train", "val", "test") if self.recipe.trainer.track_test else ("train", "val")
         splits = {name: split for name, split in self.data.splits.items() if name in watched}
         if stage.on_features:
-            splits = {name: cached_features(self.model, split, self.hardware) for name, split in splits.items()}
+            cached = ["train"] if self.model.views else splits  # further views need the images
+            splits |= {name: cached_features(self.model, splits[name], self.hardware) for name in cached}
         splits = {name: split.to(device) for name, split in splits.items()}
         train = splits.pop("train")
 
@@ -77,6 +79,8 @@ class Trainer:
         if state.best:  # the best so far may be a head, whose backbone is about to change
             state.best = self._snapshot(stage) | state.best
         shares = rate_shares(self.recipe.schedule, stage.epochs, len(self.sizes))
+        trained = self.model.head if stage.backbone_lr is None else self.model
+        self.average = Average(trained, self.recipe.trainer.average * len(shares), state.average)
 
         while state.epoch < stage.end:
             first = (state.epoch - stage.first_epoch) * len(self.sizes)
@@ -85,10 +89,12 @@ class Trainer:
                 with self.stop.held():
                     self._train_epoch(stepper, train, rates)
                 self.team.align_buffers(self.model)
-                scores = {
-                    name: score(predict_logits(self.model, split, self.hardware, self.team), split.labels)
-                    for name, split in splits.items()
-                }
+                with self.average.applied():
+                    self.team.align_buffers(self.model)
+                    scores = {
+                        name: score(predict_logits(self.model, split, self.hardware, self.team), split.labels)
+                        for name, split in splits.items()
+                    }
             except Interrupted:
                 self._checkpoint(stepper)
                 raise
@@ -103,6 +109,8 @@ class Trainer:
         labels = train.labels[order].to(device).split(self.sizes)
         batches = order.split(self.sizes)
         stepper.begin_epoch()
+        stage = stepper.stage
+        done, total = (state.epoch - stage.first_epoch) * len(batches), stage.epochs * len(batches)
 
         pending: list[Tensor] = []
         synced_at = time.monotonic()
@@ -110,9 +118,13 @@ class Trainer:
         with progress(title, len(train), sum(self.sizes[: len(state.losses)])) as advance:
             for step in range(len(state.losses), len(batches)):
                 self._seed_dropout(step)
+                if stage.backbone_lr:
+                    size = training_size(self.recipe, self.model.preprocessing.size, (done + step) / total)
+                    self.model.training_size = size
                 mine, my_labels, my_draws = (self.team.share(part[step]) for part in (batches, labels, draws))
                 inputs = self.hardware.send(train.inputs(mine))
                 pending.append(stepper(inputs, my_labels, my_draws, rates[step], self.sizes[step]))
+                self.average.update(done + step)
                 advance(self.sizes[step])
 
                 now, last = time.monotonic(), step == len(batches) - 1
@@ -159,7 +171,8 @@ class Trainer:
         rows.append(row)
         weights = self._snapshot(stage)
         if not state.best or self._merit(row) > self._merit(state.epoch_rows()[state.best_epoch - 1]):
-            state.best, state.best_epoch = weights, row["epoch"]
+            with self.average.applied():
+                state.best, state.best_epoch = self._snapshot(stage) if self.average.live else weights, row["epoch"]
         state.rows += rows
         state.epoch, state.losses, state.correct, state.seconds = state.epoch + 1, [], 0, 0.0
         self._checkpoint(stepper, weights)
@@ -174,8 +187,12 @@ class Trainer:
 
     def _checkpoint(self, stepper: Stepper, weights: Weights | None = None) -> None:
         self.state.model = weights or self._snapshot(stepper.stage)
-        self.state.optimizer = self.state.scaler = None
-        live = {"optimizer": stepper.optimizer.state_dict(), "scaler": stepper.scaler.state_dict()}
+        self.state.optimizer, self.state.scaler, self.state.average = None, None, {}
+        live = {
+            "optimizer": stepper.optimizer.state_dict(),
+            "scaler": stepper.scaler.state_dict(),
+            "average": self.average.weights,
+        }
         self.on_checkpoint(replace(self.state, **live) if self.state.epoch < stepper.stage.end else self.state)  # type: ignore[arg-type]
         self._saved_at = time.monotonic()
 

@@ -1,0 +1,14 @@
+# @package _global_
+# About 94% on CIFAR-10 from random weights. The ideas are airbench's (Keller Jordan, 2024); the sizes suit a CPU.
+defaults:
+  - override /data: cifar10
+  - override /model: speednet
+  - override /optimizer: muon
+  - override /schedule: linear
+
+mark: 0.94
+data: {batch_size: 250, val_fraction: 0, tta: true}
+augment: {hflip: 0.5, alternate_flips: true, shift: 0.0625}
+optimizer: {lr: 0.08, momentum: 0.6, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.25}
+schedule: {warmup: 0}
+trainer: {epochs: 8, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.7}

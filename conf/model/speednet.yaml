@@ -1,0 +1,9 @@
+# @package _global_
+model:
+  _target_: classlab.models.speednet.SpeedNet
+  name: speednet
+  widths: [64, 256, 256]
+  scale: 0.0625
+  whiten: true
+trainer:
+  epochs: 8

@@ -1,0 +1,58 @@
+"""A network that learns small images in a few epochs. Its layout is airbench's (Keller Jordan, 2024)."""
+
+from collections import OrderedDict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class SpeedNet(nn.Sequential):
+    """A layer for `model.whiten`, then a block for each of `widths`, which halves the sides."""
+
+    def __init__(self, in_channels: int, num_classes: int, widths: list[int], scale: float = 1 / 16) -> None:
+        patch = 4 * in_channels
+        layers = OrderedDict[str, nn.Module](
+            stem=nn.Sequential(nn.Conv2d(in_channels, 2 * patch, 2, bias=False), nn.GELU())
+        )
+        for number, (inputs, width) in enumerate(zip([2 * patch, *widths], widths, strict=False), 1):
+            layers[f"block{number}"] = nn.Sequential(
+                PadForPooling(),
+                *(_identity_conv(inputs, width, padding=0), nn.MaxPool2d(2), _norm(width), nn.GELU()),
+                *(_identity_conv(width, width, padding=1), _norm(width), nn.GELU()),
+            )
+        layers |= {"pool": Strongest(scale), "out": nn.Linear(widths[-1], num_classes, bias=False)}
+        super().__init__(layers)
+
+
+class PadForPooling(nn.Module):
+    """A 3x3 convolution's padding, less what feeds only the odd row and column that pooling drops."""
+
+    def forward(self, planes: Tensor) -> Tensor:
+        far = 1 - planes.shape[-1] % 2
+        return F.pad(planes, (1, far, 1, far))
+
+
+class Strongest(nn.Module):
+    """Each channel's maximum, scaled down so that the head can bear the filters' high rate."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, planes: Tensor) -> Tensor:
+        return F.max_pool2d(planes, planes.shape[-2:]).flatten(1) * self.scale
+
+
+def _identity_conv(inputs: int, outputs: int, padding: int) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=padding, bias=False)
+    nn.init.dirac_(conv.weight.data[:inputs])
+    return conv
+
+
+def _norm(channels: int) -> nn.BatchNorm2d:
+    """With statistics that keep up with fast-moving weights, and a scale fixed at 1."""
+    norm = nn.BatchNorm2d(channels, momentum=0.2)
+    del norm.weight
+    norm.register_buffer("weight", torch.ones(channels))
+    return norm

@@ -1,0 +1,37 @@
+"""A running average of the weights, which is scored and saved in their place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from classlab.models.store import Weights
+
+
+class Average:
+    """Over about the last `steps` steps, BatchNorm's statistics included. With no steps it does nothing."""
+
+    def __init__(self, module: nn.Module, steps: float, saved: Weights) -> None:
+        self.steps = steps
+        tensors = module.state_dict() if steps > 1 else {}
+        self.live = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+        self.weights = {name: live.clone().copy_(saved.get(name, live)) for name, live in self.live.items()}
+
+    def update(self, step: int) -> None:
+        if self.live:
+            share = 1 / min(step + 1, self.steps)  # a plain mean at first, so the random start leaves no trace
+            torch._foreach_lerp_(list(self.weights.values()), list(self.live.values()), share)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        trained = {name: live.clone() for name, live in self.live.items()}
+        try:
+            self._set(self.weights)
+            yield
+        finally:
+            self._set(trained)
+
+    def _set(self, weights: Weights) -> None:
+        for name, live in self.live.items():
+            live.copy_(weights[name])
