@@ -50,10 +50,12 @@ def test_resizing_matches_torchvision(side, size, mode):
 
 
 @pytest.mark.parametrize(("count", "side"), [(70, 4), (50, 5), (30, 6), (21, 7), (40, 14), (1, 3)])
-def test_winograd_matches_the_direct_convolution(count, side):
+def test_winograd_matches_the_direct_convolution(count, side, monkeypatch):
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX2")
     torch.manual_seed(side)
     direct = nn.Conv2d(128, 136, 3, padding=1)
     use_winograd(fast := copy.deepcopy(direct))
+    assert type(fast) is not nn.Conv2d
     images, upstream = torch.randn(count, 128, side, side, requires_grad=True), torch.randn(count, 136, side, side)
     found, expected = (
         [y := layer(images), *torch.autograd.grad(y, [images, layer.weight], upstream)] for layer in (fast, direct)

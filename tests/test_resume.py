@@ -71,6 +71,7 @@ def stopped(train, interrupt):
         "optimizer=muon schedule=constant strategy=finetune strategy.head_augment=true augment=strong",
         "optimizer=sgd strategy=finetune trainer.precision=fp16",
         "optimizer=muon strategy=full trainer.precision=bf16",
+        "optimizer=muon optimizer.relative=true strategy=finetune trainer.average=0.5 trainer.start_scale=0.5",
     ],
 )
 def test_a_resume_is_bit_identical(train, cli, interrupt, overrides):

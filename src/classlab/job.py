@@ -171,7 +171,7 @@ class Job:
         else:
             logits = settled_logits(model, images, self.hardware, self.team)
         if model.views:
-            model.views = []
+            model.views = ()
             self._record(without_tta=score(settled_logits(model, images, self.hardware, self.team), images.labels))
         if not self.team.leads:
             return

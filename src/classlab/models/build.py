@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import safetensors.torch
@@ -80,10 +81,10 @@ def _require_any_size(model: Classifier, smallest: int) -> None:
         ) from error
 
 
-def _views(recipe: Recipe, side: int) -> list[tuple[bool, int]]:
+def _views(recipe: Recipe, side: int) -> tuple[tuple[bool, int], ...]:
     step = max(round(side / 32), 1)
-    mirrors = (False, True) if recipe.augment.hflip else (False,)
-    return [(mirror, shift) for mirror in mirrors for shift in (0, -step, step) if recipe.data.tta and (mirror or shift)]
+    views = product((False, True) if recipe.augment.hflip else (False,), (0, -step, step))
+    return tuple(views)[1:] if recipe.data.tta else ()  # the first is the image itself
 
 
 def _normalization(

@@ -21,7 +21,7 @@ class Preprocessing(Section):
     eval_crop: float
     mean: list[float]  # for each channel of the network, on a scale of 0 to 1
     std: list[float]
-    views: list[tuple[bool, int]] = []  # test-time augmentation: whether to mirror, and the diagonal shift in pixels
+    views: tuple[tuple[bool, int], ...] = ()  # for test-time augmentation: mirrored or not, and a diagonal shift
 
 
 class Classifier(nn.Module):

@@ -1,0 +1,127 @@
+"""The options that shorten training: whitening, growing images, averaging, test-time augmentation."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision.transforms.v2.functional as tv
+from helpers import CONF, TINY, recipe, summary, weights
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import classlab
+from classlab.data.load import load_data
+from classlab.hardware import Hardware
+from classlab.models.build import build_classifier
+from classlab.models.classifier import SURE_MARGIN, Classifier
+from classlab.models.speednet import PadForPooling
+from classlab.run import Run
+from classlab.training.average import Average
+from classlab.training.evaluate import predict_logits, settled_logits
+from classlab.training.muon import Muon
+
+SPEEDRUN = ["experiment=speedrun_cifar10", "data=sample", "model.widths=[16,24,24]", "data.batch_size=50"]
+
+
+def test_the_speedrun_learns_other_data_and_never_trains_its_whitening(train):
+    folder = train(*SPEEDRUN, "data.limit=1500", "data.test_limit=200")
+    found, chosen = summary(folder), Run(folder).recipe()
+    assert found["without_tta"]["accuracy"] > 0.6 and "test-time augmentation" in found["caveats"]
+    assert f"{found['without_tta']['accuracy']:.2%}" in train.result.out
+    start = build_classifier(chosen, load_data(chosen))
+    assert torch.equal(weights(folder)["backbone.stem.0.weight"], start.first_convolution().weight)
+
+
+@torch.no_grad()
+def test_whitening_decorrelates_unseen_images():
+    chosen = recipe("model=speednet")
+    model = build_classifier(chosen, data := load_data(chosen))
+    outputs = model.first_convolution()(model.prepare(data.test.store)).movedim(1, 0).flatten(1)
+    torch.testing.assert_close(outputs[1::2], -outputs[::2])
+    torch.testing.assert_close(torch.cov(outputs[::2]), torch.eye(4), atol=0.08, rtol=0)
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_trimmed_padding_changes_nothing(side):
+    planes, filters = torch.randn(2, 3, side, side), torch.randn(4, 3, 3, 3)
+    expected = F.max_pool2d(F.conv2d(planes, filters, padding=1), 2)
+    torch.testing.assert_close(F.max_pool2d(F.conv2d(PadForPooling()(planes), filters), 2), expected)
+
+
+def test_images_grow_in_training_and_are_scored_whole(train, monkeypatch):
+    seen, prepare = [], Classifier.prepare
+
+    def spy(model, images):
+        seen.append((model.training, (planes := prepare(model, images)).shape[-1]))
+        return planes
+
+    monkeypatch.setattr(Classifier, "prepare", spy)
+    train(*TINY, "data.image_size=32", "trainer.epochs=4", "trainer.start_scale=0.75", "trainer.grow_share=0.5")
+    assert [side for training, side in seen if training] == [24] * 3 + [28] * 3 + [32] * 6
+    assert [side for training, side in seen if not training][-5:] == [32] * 5
+
+
+def test_a_network_of_fixed_size_cannot_grow(train):
+    train("trainer.start_scale=0.75", code=1)
+    assert "trainer.start_scale" in train.result.err
+
+
+def test_the_average_follows_torchs():
+    layer = torch.nn.Linear(3, 2)
+    ours = Average(layer, 10, {})
+    theirs = AveragedModel(layer, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    theirs.update_parameters(layer)
+    for step in range(10, 30):
+        torch.nn.init.normal_(layer.weight)
+        ours.update(step)
+        theirs.update_parameters(layer)
+    trained = layer.weight.clone()
+    with ours.applied():
+        torch.testing.assert_close(layer.weight, theirs.module.weight)
+    assert torch.equal(layer.weight, trained)
+
+
+def test_the_average_is_what_is_scored_and_saved(train):
+    plain, averaged = (train(*TINY, f"trainer.average={share}", name=str(share)) for share in (0, 0.5))
+    losses = [[row["loss"] for row in Run(folder).rows() if "loss" in row] for folder in (plain, averaged)]
+    assert losses[0] == losses[1] and not torch.equal(weights(plain)["head.weight"], weights(averaged)["head.weight"])
+    val = load_data(Run(averaged).recipe()).val
+    loss = F.cross_entropy(classlab.load(averaged, "cpu", CONF).model(val.store[val.rows]), val.labels)
+    assert summary(averaged)["val"]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_relative_muon_keeps_the_norm_and_steps_by_a_share_of_it():
+    weight = torch.nn.Parameter(7 * torch.randn(24, 8, 3, 3, generator=torch.Generator().manual_seed(0)))
+    before, weight.grad = weight.detach().clone(), torch.randn_like(weight)
+    Muon([{"params": [weight], "hidden_matrices": True}], 0.05, relative=True).step()
+    torch.testing.assert_close(weight.norm(), before.norm())
+    assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.25)
+
+
+def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli):
+    folder = train("data.tta=true", "data.limit=2000", "data.test_limit=200")
+    model, test = classlab.load(folder, "cpu").model.requires_grad_(False), load_data(Run(folder).recipe()).test
+    images = test.store[test.rows]
+    planes = images.permute(0, 3, 1, 2)
+    padded = [tv.pad(side, 1, padding_mode="reflect") for side in (planes, tv.hflip(planes))]
+    views = [tv.crop(side, start, start, 28, 28).permute(0, 2, 3, 1) for side in padded for start in (1, 0, 2)]
+    logits = torch.stack([model.head(model.features(view)) for view in views])
+    unsure = -logits[0].topk(2).values.diff() < SURE_MARGIN
+    assert 10 < unsure.sum() < 190
+    expected = torch.where(unsure, logits.mean(0), logits[0])
+    torch.testing.assert_close(model(images), expected)
+    for key, found in (("test", expected), ("without_tta", logits[0])):
+        assert summary(folder)[key]["accuracy"] == (found.argmax(1) == test.labels).sum().item() / 200
+    cli("export", folder)
+    (chances,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": np.repeat(images.numpy(), 3, -1)})
+    assert chances == pytest.approx(expected.softmax(1).numpy(), abs=2e-3)
+
+
+@pytest.mark.parametrize("tta", [False, True])
+def test_scoring_in_bf16_gives_fp32s_answers(train, tta):
+    folder = train(f"data.tta={tta}", "data.limit=1000")
+    model, images = classlab.load(folder, "cpu").model, load_data(recipe()).train
+    exact, fast = Hardware.choose("cpu", "fp32"), Hardware.choose("cpu", "bf16")
+    expected = predict_logits(model, images, exact).argmax(1)
+    assert not torch.equal(predict_logits(model, images, fast).argmax(1), expected)
+    assert torch.equal(settled_logits(model, images, fast).argmax(1), expected)
