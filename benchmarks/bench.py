@@ -19,6 +19,7 @@ from classlab.hardware import Hardware
 from classlab.run import Run
 
 HERE = Path(__file__).parent.resolve()
+MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
 
 
 @cache
@@ -46,19 +47,25 @@ def lenet(_):
     show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
 
 
-def resnet(_):
-    """Time to 90%."""
-    show(
-        "ResNet-18 to 90%", {f"seed {seed}": train("experiment=resnet18_cifar10", f"seed={seed}") for seed in range(3)}
-    )
+@cache
+def tutorial_epoch():
+    epochs = in_turn({"": partial(peer, "tutorial", "lenet5", workers=2, test_images=64)}, 3)[""]
+    return Measurement(epochs.train_seconds, epochs.gigabytes)
+
+
+def milestone(name, repeats):
+    """A seed for each repeat, in tutorial epochs."""
+    results = {"one tutorial epoch": tutorial_epoch()}
+    results |= {f"seed {seed}": train(f"experiment={name}", f"seed={seed}") for seed in range(repeats)}
+    show(name, results)
 
 
 def recipes(repeats):
     """The same recipe in every tool."""
     jobs = {
-        "lenet5": (25_000, 2000, ["experiment=classic_lenet5"]),
-        "simple_cnn": (3000, 1000, ["experiment=classic_simple_cnn"]),
-        "resnet18": (128, 32, ["experiment=classic_resnet18_finetune", "strategy.head_share=0"]),
+        "lenet5": (50_000, 2000, ["experiment=classic_lenet5"]),
+        "simple_cnn": (5000, 1000, ["experiment=classic_simple_cnn"]),
+        "resnet18": (384, 32, ["experiment=classic_resnet18_finetune", "strategy.head_share=0"]),
     }
     for name, (images, tested, overrides) in jobs.items():
         sizes = {"images": images, "test_images": tested}
@@ -71,6 +78,8 @@ def recipes(repeats):
             "Lightning": partial(peer, "lightning", name, **sizes),
             "fastai": partial(peer, "fastai", name, **sizes),
         }
+        if Hardware.choose().precision == "bf16":
+            contenders["Lightning, bf16, channels-last"] = partial(peer, "lightning_tuned", name, **sizes)
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
         show(f"{name}, one pass over {images:,} images", in_turn(contenders, repeats), by="train_seconds")
@@ -160,13 +169,30 @@ def files(_):
     show("LeNet-5 on small JPEGs, from a cold cache", results)
 
 
-def main():
-    sections = {
-        section.__name__: section for section in (lenet, resnet, recipes, sweeps, heads, compare, photos, files)
+def commands(repeats):
+    """The other commands, on some of CIFAR-10 and on ten times as much."""
+    instant = {
+        "--help": partial(classlab, "train", "--help"),
+        "a mistyped key": partial(classlab, "train", "sede=1", code=1),
     }
+    show("Without torch", in_turn(instant, repeats))
+    for count in (4000, 40_000):
+        data = ["data=cifar10", f"data.limit={count}", f"data.test_limit={count // 4}"]
+        job = [*data, "model=simple_cnn", f"trainer.epochs={count // 4000}", "data.batch_size=256"]
+        results = {"train": (first := train(*job, CLASSLAB_CACHE=f"cache-{count}"))}
+        Run(first.folder).update_summary(status="interrupted")  # as a kill during the test leaves it
+        results["resume, after the last epoch"] = classlab("train", f"resume={first.folder}")
+        results["inspect"] = classlab("inspect", *job)
+        results |= {name: classlab(name, first.folder) for name in ("report", "compare", "evaluate", "export")}
+        show(f"simple_cnn on {count:,} images, from a cold cache", results)
+
+
+def main():
+    sections = {each.__name__: each for each in (lenet, recipes, sweeps, heads, compare, photos, files, commands)}
+    sections |= {name: partial(milestone, name) for name in MILESTONES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {' '.join(sections)}; default: all")
-    parser.add_argument("--repeats", type=int, default=3, help="for the short measurements")
+    parser.add_argument("--repeats", type=int, default=3, help="and seeds of a milestone")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"no section {unknown.pop()}")

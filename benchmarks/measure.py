@@ -22,10 +22,11 @@ class Measurement:
     gigabytes: float  # the peak of private memory, over the process and its children
     train_seconds: float = 0
     accuracy: float = 0
+    accuracy_without_tta: float = 0
     folder: Path | None = None
 
 
-def measure(*command, **environment):
+def measure(*command, code=0, **environment):
     """Run `python COMMAND`. A last line of JSON adds to the result."""
     started, peak = time.perf_counter(), 0
     with Path("output.txt").open("w") as output:
@@ -33,13 +34,13 @@ def measure(*command, **environment):
         process = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT, env=variables)
         while True:
             with suppress(psutil.TimeoutExpired):
-                code = process.wait(0.2)
+                status = process.wait(0.2)
                 break
             with suppress(psutil.Error):
                 family = [member.memory_info() for member in (process, *process.children(recursive=True))]
                 peak = max(peak, sum(memory.rss - getattr(memory, "shared", 0) for memory in family))
     seconds, text = time.perf_counter() - started, Path("output.txt").read_text()
-    if code:
+    if status != code:
         sys.exit(f"{' '.join(words)} failed:\n{text[-2000:]}")
     last = text.strip().rpartition("\n")[2]
     return Measurement(seconds, peak / 1e9, **(json.loads(last) if last.startswith("{") else {}))
@@ -55,6 +56,7 @@ def train(*overrides, **environment):
     summary = Run(folder).summary()
     result.train_seconds, result.folder = summary["seconds"]["train"], folder
     result.accuracy = (summary["test"] or summary["val"] or {}).get("accuracy", 0)
+    result.accuracy_without_tta = summary.get("without_tta", {}).get("accuracy", 0)
     return result
 
 
@@ -79,5 +81,6 @@ def show(title, results, by="seconds"):
     for name, found in results.items():
         training = f"{found.train_seconds:.1f} s" if found.train_seconds else ""
         accuracy = f"{found.accuracy:.2%}" if found.accuracy else ""
+        accuracy += f" ({found.accuracy_without_tta:.2%} without TTA)" if found.accuracy_without_tta else ""
         cells = f"{found.seconds:.1f} s | {training} | {accuracy} | {found.gigabytes:.1f} GB"
         print(f"| {name} | {cells} | {getattr(found, by) / first:.2f} |", flush=True)

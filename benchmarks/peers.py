@@ -107,7 +107,7 @@ def hand_tuned(model, loader, make_optimizer, epochs):
     return partial(loop, model, batches, make_optimizer(model.parameters(), fused=True), epochs)
 
 
-def lightning(model, loader, make_optimizer, epochs):
+def lightning(model, loader, make_optimizer, epochs, precision="32-true"):
     import lightning as L
 
     class Module(L.LightningModule):
@@ -122,11 +122,16 @@ def lightning(model, loader, make_optimizer, epochs):
             return make_optimizer(self.parameters())
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return partial(L.Trainer(max_epochs=epochs, devices=1, **quiet).fit, Module(), loader)
+    return partial(L.Trainer(max_epochs=epochs, devices=1, precision=precision, **quiet).fit, Module(), loader)
+
+
+def lightning_tuned(model, loader, make_optimizer, epochs):
+    return lightning(model.to(memory_format=torch.channels_last), loader, make_optimizer, epochs, "bf16-mixed")
 
 
 def fastai(model, loader, make_optimizer, epochs):
     from fastai.callback.channelslast import ChannelsLast
+    from fastai.callback.fp16 import MixedPrecision
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner
     from fastai.optimizer import OptimWrapper
@@ -137,14 +142,14 @@ def fastai(model, loader, make_optimizer, epochs):
         model,
         loss_func=F.cross_entropy,
         opt_func=lambda *_, **__: OptimWrapper(opt=optimizer),
-        cbs=[ChannelsLast()],
+        cbs=[ChannelsLast(), *[MixedPrecision("bf16")] * (DEVICE.type == "cuda")],  # it has none for CPUs
     )
     learner.logger = lambda _: None
     return partial(learner.fit, epochs, optimizer.defaults["lr"])
 
 
 def main():
-    peers = {peer.__name__: peer for peer in (tutorial, hand_tuned, lightning, fastai)}
+    peers = {peer.__name__: peer for peer in (tutorial, hand_tuned, lightning, lightning_tuned, fastai)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("recipe", choices=RECIPES)
