@@ -62,6 +62,8 @@ def test_every_experiment_trains(train, option, monkeypatch):
         ("+data.batchsize=1", "Did you mean data.batch_size?"),
         ("+model.widht=1", "Did you mean model.widths?"),
         ("+seeed=1", "Did you mean seed?"),
+        ("experiment=speedrun_cifar10 optimizer=sgd", "remove it with '~optimizer.iterations'"),
+        ("model=speednet model.widths=[]", "at least 1 item"),
         ("epochs=3", "Did you mean trainer.epochs?"),
         ("lr=3", "Did you mean optimizer.lr?"),
         ("modle=lenet5", "Did you mean model?"),

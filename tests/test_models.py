@@ -78,6 +78,16 @@ def test_weights_come_from_an_earlier_run(train):
     assert "fit simple_cnn" in train.result.err
 
 
+@pytest.mark.parametrize("split", ["data.val_fraction=0", "data.val_fraction=0.05", "data.limit=300"])
+def test_a_run_never_validates_on_what_its_starting_weights_trained_on(train, split):
+    train(split, name="first")
+    train("model.weights=first", name="second", code=1)
+    remedy = re.search(r"validation images\. Set (.*?)(, or|\.$)", train.result.err, re.MULTILINE)[1]
+    second = train("model.weights=first", *remedy.split(), name="second")
+    assert summary(second)["data"]["fingerprints"] == summary("first")["data"]["fingerprints"]
+    assert classlab.load(second / "model.safetensors").model.architecture.pretrained
+
+
 def test_weights_come_from_a_torchvision_file():
     theirs = torchvision.models.resnet18()
     torch.save(theirs.state_dict(), "resnet.pth")

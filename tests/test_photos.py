@@ -118,6 +118,14 @@ def test_what_the_starting_weights_trained_on_is_never_held_out(train):
     assert {file["split"] for file in files if file["content"] in seen} == {"train"}
 
 
+def test_inherited_splits_are_announced_and_do_not_outlive_their_run(train, cold_cache):
+    write_photos("photos")
+    train("data=folder", "data.path=photos", "data.val_fraction=0", "data.test_fraction=0")
+    continued = load("model.weights=run")
+    assert list(continued.splits) == ["train"] and "40 files keep the split" in continued.notices[-1]
+    assert load().class_counts() == {"train": [15, 15], "val": [2, 2], "test": [3, 3]}
+
+
 def test_predict_does_not_overwrite_the_training_table(train, cli):
     rows = [
         f"{path},{path.parent.name},{number % 5}" for number, path in enumerate(write_photos("photos").rglob("*.png"))

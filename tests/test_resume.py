@@ -315,3 +315,14 @@ def test_runs_of_every_released_format_open_and_resume(cli, stored):
     assert classlab.load("runs/finished").predict(picture(0))[0].label in summary("runs/finished")["classes"]
     cli("train", "resume=runs/interrupted")
     torch.testing.assert_close(weights("runs/interrupted"), weights("runs/finished"), atol=1e-3, rtol=0)
+
+
+def test_a_job_keeps_its_identity_as_settings_are_added():
+    assert Run(ROOT / "tests/stored_runs/format1/finished").recipe().identity() == "404b0f47b6"
+
+
+def test_a_signal_while_the_average_is_swapped_out_changes_nothing(train, cli, interrupt):
+    whole = train(*TINY, "trainer.average=1", name="whole")
+    interrupt(2, owner=trainer.Average, name="_set")
+    cli("train", f"resume={train(*TINY, 'trainer.average=1', code=143)}")
+    assert_same_run("run", whole)

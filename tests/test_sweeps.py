@@ -119,6 +119,13 @@ def grid(cli):
     return runs()
 
 
+def test_compare_tells_apart_runs_that_differ_by_an_added_argument(train, cli):
+    for name, overrides in enumerate([[], ["+optimizer.amsgrad=true"], ["optimizer=sgd"]]):
+        train(*overrides, name=f"runs/{name}")
+    rows = list(csv.DictReader(io.StringIO(cli("compare", "runs", "--format=csv").out)))
+    assert sorted(row["optimizer.amsgrad"] for row in rows) == ["", "", "true"] and "optimizer.momentum" not in rows[0]
+
+
 def test_compare_folds_seeds_and_ranks_on_validation(grid, cli):
     for run in grid:  # the test scores would rank the other way
         val = 0.1 * run.recipe().seed + (0.6 if run.recipe().optimizer.lr > 1e-4 else 0.2)

@@ -44,7 +44,8 @@ def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) 
         raise ClasslabError(
             f"The run's {SPLIT_TITLES[name]} images have changed since it trained. Put them back, or add --data DIR."
         )
-    logits = settled_logits(predictor.model, split, Hardware.choose(str(predictor.device)))
+    hardware = Hardware.choose(str(predictor.device), "fp32" if recipe.trainer.precision == "fp32" else "auto")
+    logits = settled_logits(predictor.model, split, hardware)
     return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"])
 
 

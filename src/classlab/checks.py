@@ -39,7 +39,7 @@ def _check_combinations(recipe: Recipe) -> None:
             recipe.augment.alternate_flips and recipe.augment.hflip != 0.5
         ),
         f"model.whiten would overwrite the pretrained first layer of {recipe.model.name}. Set model.whiten=false.": (
-            recipe.model.whiten and recipe.model.pretrained
+            recipe.model.whiten and recipe.model.pretrained and not recipe.model.weights
         ),
         "trainer.start_scale applies while the backbone trains, and here it never does. Leave it out.": (
             trainer.start_scale < 1 and strategy.head_share == 1
@@ -63,8 +63,9 @@ def _check_arguments(section: str, component: Component, recipe: Recipe) -> None
         hints = {}
     for name, value in component.arguments.items():
         if name not in parameters and not takes_any:
-            config = recipe.to_dict()
-            raise unknown_setting(f"{section}.{name}", config | {section: dict.fromkeys(parameters) | config[section]})
+            known = dict.fromkeys([*parameters, *type(component).model_fields.keys() - {"target"}])
+            remedy = f"If an experiment sets it, remove it with '~{section}.{name}'."
+            raise ClasslabError(f"{unknown_setting(f'{section}.{name}', recipe.to_dict() | {section: known})} {remedy}")
         try:
             if value is not None:
                 TypeAdapter(hints.get(name, Any), config={"arbitrary_types_allowed": True}).validate_python(value)

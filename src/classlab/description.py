@@ -18,11 +18,16 @@ def describe(
     splits = data.splits
     start = "pretrained weights" if recipe.model.starts_trained else "random weights"
     optimizer, schedule = (component.target.rpartition(".")[2] for component in (recipe.optimizer, recipe.schedule))
-    training = [optimizer, f"{schedule} schedule", f"batch {recipe.data.batch_size}"]
-    if recipe.optimizer.bias_lr_scale != 1:
-        training.append(f"bias rates x{recipe.optimizer.bias_lr_scale:g}")
-    if recipe.strategy.freeze:
-        training.append(f"frozen: {' '.join(recipe.strategy.freeze)}")
+    trainer = recipe.trainer
+    options = {
+        "relative rates": recipe.optimizer.arguments.get("relative"),
+        f"bias rates x{recipe.optimizer.bias_lr_scale:g}": recipe.optimizer.bias_lr_scale != 1,
+        f"images grow from {trainer.start_scale:.0%}": trainer.start_scale < 1,
+        "averaged weights": trainer.average,
+        "fixed first layer": recipe.model.whiten,
+        f"frozen: {' '.join(recipe.strategy.freeze)}": recipe.strategy.freeze,
+    }
+    training = [optimizer, f"{schedule} schedule", f"batch {recipe.data.batch_size}", *filter(options.get, options)]
     return {
         "classes": data.classes,
         "counts": {name: len(splits[name]) if name in splits else None for name in ("train", "val", "test")},

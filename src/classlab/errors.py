@@ -32,4 +32,6 @@ def explain(error: BaseException) -> str:
     signs = ("out of memory", "allocate memory", "bad_alloc")
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
         return "Out of memory. Lower data.batch_size or data.image_size, or choose a smaller model."
+    if "more than 1 value per channel" in str(error):
+        return "BatchNorm cannot learn from one image at a time. Raise data.batch_size."
     return f"{type(error).__name__}: {first_line(error)}"

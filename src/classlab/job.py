@@ -107,7 +107,7 @@ class Job:
                 "command": self.launch.command(*self.launch.overrides),
                 "val": None,
                 "test": None,
-                "mark": self.recipe.mark,
+                "mark": None if self.recipe.trainer.dry_run else self.recipe.mark,
                 "versions": versions(),
                 "git_commit": git_commit(),
             }
@@ -170,7 +170,7 @@ class Job:
             logits = predict_logits(model, cached_features(model, images, exact), exact, self.team)
         else:
             logits = settled_logits(model, images, self.hardware, self.team)
-        if model.views:
+        if model.views and name != "train":
             model.views = ()
             self._record(without_tta=score(settled_logits(model, images, self.hardware, self.team), images.labels))
         if not self.team.leads:

@@ -202,7 +202,10 @@ class Recipe(Section):
         }
 
     def identity(self) -> str:
-        return xxhash.xxh3_64_hexdigest(json.dumps(self.settings(), sort_keys=True).encode())[:10]
+        """A hash of the settings. A setting that is added later leaves it alone, while it holds its default."""
+        given = dict(flatten(self.model_dump(by_alias=True, exclude_defaults=True)))
+        settings = {key: value for key, value in self.settings().items() if key in given}
+        return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())[:10]
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -12,14 +12,15 @@ from classlab.run import Run
 
 def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
     """`earlier` is a run's record of its files' splits, for sources that draw their own."""
-    config = recipe.data
+    config, parent = recipe.data, _parent(recipe)
+    inherited = parent.file_splits() if parent else {}  # what the weights trained on must not be held out
     data: Dataset = config.call(
         name=config.name,
         root=config.root,
         path=config.path,
         size=config.image_size or recipe.model.max_size,
         val_fraction=config.val_fraction,
-        earlier=_inherited_splits(recipe) | (earlier or {}),
+        earlier=inherited | (earlier or {}),
     )
     if len(data.classes) < 2:
         raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
@@ -28,6 +29,11 @@ def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
     if len(train) < len(data.train):
         subsets.append(f"{len(train):,} of {len(data.train):,} training images")
     data = _with_validation(replace(data, train=train), config)
+    if kept := sum(file["content"] in inherited for file in data.files):
+        notice = f"{kept:,} files keep the split that they had in {recipe.model.weights}, whatever the fractions."
+        data = replace(data, notices=[*data.notices, notice])
+    if parent and data.val and not data.files and data.val.store is data.train.store:
+        _require_unseen(data.val, data.classes, parent, config)
     test = data.test and data.test.limited(config.test_limit)
     if data.test and test and len(test) < len(data.test):
         subsets.append(f"{len(test):,} of {len(data.test):,} test images")
@@ -38,13 +44,24 @@ def load_data(recipe: Recipe, earlier: dict[str, str] | None = None) -> Dataset:
     return data
 
 
-def _inherited_splits(recipe: Recipe) -> dict[str, str]:
-    """What an earlier run trained on must not be held out from a run that starts from its weights."""
+def _parent(recipe: Recipe) -> Run | None:
+    """The run whose weights this one starts from."""
     if not recipe.model.weights:
-        return {}
+        return None
     path = Path(recipe.model.weights)
-    splits = Run(path if path.is_dir() else path.parent).file_splits()
-    return {content: split for content, split in splits.items() if split == "train"}
+    run = Run(path if path.is_dir() else path.parent)
+    return run if run.config_path.exists() and run.summary_path.exists() else None
+
+
+def _require_unseen(val: Split, classes: list[str], parent: Run, config: Data) -> None:
+    before, summary = parent.recipe().data, parent.summary()
+    same_data = before.name == config.name and summary.get("classes") == classes
+    if same_data and summary["data"]["fingerprints"].get("val") != val.fingerprint:
+        same_split = f"data.limit={before.limit or 'null'} data.val_fraction={before.val_fraction or 'null'}, or "
+        raise ClasslabError(
+            f"{parent.folder} may have trained on these validation images. "
+            f"Set {same_split * bool(summary['counts']['val'])}data.val_fraction=0."
+        )
 
 
 def _with_validation(data: Dataset, config: Data) -> Dataset:

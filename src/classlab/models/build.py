@@ -1,6 +1,7 @@
 """The classifier that a run starts from, fitted to its data."""
 
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -114,7 +115,9 @@ def _fitting(file: Path | None, recipe: Recipe) -> Iterator[None]:
     except (KeyError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
         if file is None:
             raise
+        misfit = re.search(r"size mismatch for [\w.]+", str(error))
         raise ClasslabError(
-            f"{file} does not hold plain weights that fit {recipe.model.name} ({first_line(error)}). "
-            "Choose the model and data.image_size that it was made with."
+            f"{file} does not hold plain weights that fit {recipe.model.name} "
+            f"({misfit[0] if misfit else first_line(error)}). "
+            "Choose the model, widths and data.image_size that it was made with."
         ) from error

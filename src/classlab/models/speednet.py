@@ -1,16 +1,22 @@
 """A network that learns small images in a few epochs. Its layout is airbench's (Keller Jordan, 2024)."""
 
 from collections import OrderedDict
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
+
+from classlab.recipe import Count, Positive
 
 
 class SpeedNet(nn.Sequential):
     """A layer for `model.whiten`, then a block for each of `widths`, which halves the sides."""
 
-    def __init__(self, in_channels: int, num_classes: int, widths: list[int], scale: float = 1 / 16) -> None:
+    def __init__(
+        self, in_channels: int, num_classes: int, widths: Annotated[list[Count], Field(min_length=1)], scale: Positive
+    ) -> None:
         patch = 4 * in_channels
         layers = OrderedDict[str, nn.Module](
             stem=nn.Sequential(nn.Conv2d(in_channels, 2 * patch, 2, bias=False), nn.GELU())

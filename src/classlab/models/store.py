@@ -30,11 +30,11 @@ class StoredModel:
 
 
 def save_model(model: Classifier, path: Path) -> None:
+    start = {"weights": None, "pretrained": model.architecture.starts_trained}  # the path is the author's business
     described = {
         "format": FORMAT,
         "classes": model.classes,
-        # The path of the starting weights is the author's own business.
-        "architecture": model.architecture.model_dump(by_alias=True) | {"weights": None},
+        "architecture": model.architecture.model_dump(by_alias=True) | start,
         "preprocessing": model.preprocessing.model_dump(),
     }
     weights = {

@@ -95,10 +95,17 @@ def compare(runs: Iterable[Run]) -> Comparison:
 def differing(settings: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     """Each run's values, as text, of the settings that tell the runs apart."""
     keys = list(dict.fromkeys(key for one in settings for key in one))
-    # An argument that only some choices have, always with one value, says nothing more than the choice does.
-    varied = [key for key in keys if len({str(one[key]) for one in settings if key in one}) > 1]
+    varied = [key for key in keys if _varies(key, settings)]
     varied = [key for key in varied if key.replace("_target_", "name") not in set(varied) - {key}]
     return [{key.removesuffix("._target_"): _text(key, one.get(key, "")) for key in varied} for one in settings]
+
+
+def _varies(key: str, settings: Sequence[dict[str, Any]]) -> bool:
+    """An argument that only some choices have, always with one value, says nothing more than the choice does."""
+    section = key.partition(".")[0]
+    choices = [(one.get(f"{section}._target_"), one.get(f"{section}.name")) for one in settings]
+    having = {choice for choice, one in zip(choices, settings, strict=True) if key in one}
+    return len({str(one.get(key, "")) for choice, one in zip(choices, settings, strict=True) if choice in having}) > 1
 
 
 def _text(key: str, value: Any) -> str:

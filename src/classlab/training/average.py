@@ -16,6 +16,7 @@ class Average:
         self.steps = steps
         tensors = module.state_dict() if steps > 1 else {}
         self.live = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+        self._trained: Weights = {}
         self.weights = {name: live.clone().copy_(saved.get(name, live)) for name, live in self.live.items()}
 
     def update(self, step: int) -> None:
@@ -25,13 +26,18 @@ class Average:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        trained = {name: live.clone() for name, live in self.live.items()}
+        self._trained = {name: live.clone() for name, live in self.live.items()}
         try:
             self._set(self.weights)
             yield
         finally:
-            self._set(trained)
+            self.restore()
+
+    def restore(self) -> None:
+        """Put the trained weights back. Call it again if a signal may have cut it short."""
+        self._set(self._trained)
+        self._trained = {}
 
     def _set(self, weights: Weights) -> None:
-        for name, live in self.live.items():
-            live.copy_(weights[name])
+        for name, tensor in weights.items():
+            self.live[name].copy_(tensor)

@@ -72,7 +72,7 @@ def frozen_layers(model: Classifier, stage: Stage, recipe: Recipe) -> list[nn.Mo
 def training_size(recipe: Recipe, size: int, progress: float) -> int:
     """The images' side, `progress` of the way through the full stage. It grows in eighths of `size`."""
     start, share = recipe.trainer.start_scale, recipe.trainer.grow_share
-    if progress >= share or start == 1:
+    if progress >= share or start == 1 or recipe.trainer.dry_run:
         return size
     scales = torch.arange(start, 1, 1 / 8).tolist()
     return round(size * scales[int(progress / share * len(scales))])

@@ -96,6 +96,7 @@ class Trainer:
                         for name, split in splits.items()
                     }
             except Interrupted:
+                self.average.restore()
                 self._checkpoint(stepper)
                 raise
             with self.stop.held():

@@ -12,20 +12,22 @@ from classlab.data.photos.listing import Photo
 def hold_out(photos: list[Photo], fractions: dict[str, float], location: Path, earlier: dict[str, str]) -> None:
     """Give each photo a split: the one that it has had before, or else wherever its class is short.
 
-    The cache remembers each content digest's split. `earlier`, a run's own record, outranks it.
+    The cache remembers each content digest's split. `earlier`, a run's record, outranks it for this call alone.
     """
     ledger = entry_path("splits", [str(location), fractions]).with_suffix(".json")
     with FileLock(ledger.with_suffix(".lock")):
         remembered = read_record(ledger) or {}
-        known = remembered | earlier
         classes = defaultdict(list)
         for photo in sorted(photos, key=lambda photo: photo.content):
-            photo.split = known.get(photo.content)
+            photo.split = remembered.get(photo.content)
             classes[photo.label].append(photo)
         for members in classes.values():
             _fill(members, fractions)
         if (updated := {photo.content: photo.split for photo in photos} | remembered) != remembered:
             write_record(ledger, updated)
+    for photo in photos:
+        if earlier.get(photo.content) in ("train", *fractions):
+            photo.split = earlier[photo.content]
 
 
 def _fill(members: list[Photo], fractions: dict[str, float]) -> None:
