@@ -324,5 +324,6 @@ def test_a_job_keeps_its_identity_as_settings_are_added():
 def test_a_signal_while_the_average_is_swapped_out_changes_nothing(train, cli, interrupt):
     whole = train(*TINY, "trainer.average=1", name="whole")
     interrupt(2, owner=trainer.Average, name="_set")
-    cli("train", f"resume={train(*TINY, 'trainer.average=1', code=143)}")
+    train(*TINY, "trainer.average=1", code=143)
+    cli("train", TINY[0], "resume=run")
     assert_same_run("run", whole)
