@@ -7,8 +7,8 @@ defaults:
   - override /schedule: linear
 
 mark: 0.94
-data: {batch_size: 250, val_fraction: 0, tta: true}
-augment: {hflip: 0.5, alternate_flips: true, shift: 0.0625}
-optimizer: {lr: 0.08, momentum: 0.6, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.25}
+data: {batch_size: 200, val_fraction: 0, tta: true}
+augment: {hflip: 0.5, alternate_flips: true, shift: 0.0625, brightness: 0.14, contrast: 0.14}
+optimizer: {lr: 0.045, momentum: 0.7, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.2}
 schedule: {warmup: 0}
-trainer: {epochs: 8, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.7}
+trainer: {epochs: 11, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.6, average: 0.04}

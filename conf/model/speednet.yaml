@@ -2,7 +2,7 @@
 model:
   _target_: classlab.models.speednet.SpeedNet
   name: speednet
-  widths: [64, 256, 256]
+  widths: [64, 192, 256]
   scale: 0.0625
   whiten: true
 trainer:
