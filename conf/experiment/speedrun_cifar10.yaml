@@ -1,5 +1,5 @@
 # @package _global_
-# About 94% on CIFAR-10 from random weights. The ideas are airbench's (Keller Jordan, 2024); the sizes suit a CPU.
+# Nearly 94% on CIFAR-10 from random weights. The ideas are airbench's (Keller Jordan, 2024); the sizes suit a CPU.
 defaults:
   - override /data: cifar10
   - override /model: speednet
