@@ -70,8 +70,7 @@ class Classifier(nn.Module):
 
     def _reconsider(self, images: Tensor, logits: Tensor) -> Tensor:
         """The mean over all views, for the images whose two best classes are close."""
-        best = logits.topk(2).values
-        unsure = best[:, 0] - best[:, 1] < SURE_MARGIN
+        unsure = lead(logits) < SURE_MARGIN
         if torch.compiler.is_exporting():  # a graph has one path, so it computes what it will not use
             return torch.where(unsure[:, None], self._mean_over_views(images, logits), logits)
         if unsure.any():
@@ -124,6 +123,12 @@ class Classifier(nn.Module):
         elif self.architecture.takes("num_classes"):  # logits already, from some other kind of layer
             return nn.Identity()
         return nn.Linear(result.shape[1], len(self.classes))
+
+
+def lead(logits: Tensor) -> Tensor:
+    """How far each image's best class is ahead of its second."""
+    best = logits.topk(2).values
+    return best[:, 0] - best[:, 1]
 
 
 def build_network(

@@ -10,7 +10,7 @@ from torch import Tensor
 from classlab.data.cache import cached_array
 from classlab.data.split import Split
 from classlab.hardware import Hardware, threads
-from classlab.models.classifier import Classifier
+from classlab.models.classifier import Classifier, lead
 from classlab.models.store import weights_digest
 from classlab.scores import balanced_accuracy
 from classlab.terminal import progress
@@ -42,8 +42,7 @@ def settled_logits(model: Classifier, split: Split, hardware: Hardware, team: Te
     """Logits whose best class is the one that fp32 gives, at little more than the cost of `hardware.precision`."""
     logits = predict_logits(model, split, hardware, team, "Testing")
     if hardware.precision != "fp32":
-        best = logits.topk(2).values
-        clear = best[:, 0] - best[:, 1] > CLOSE_CALL * (best[:, 0] - logits.amin(1)).clamp(min=4)
+        clear = lead(logits) > CLOSE_CALL * (logits.amax(1) - logits.amin(1)).clamp(min=4)
         close = (~clear).nonzero()[:, 0]
         exact = replace(hardware, precision="fp32")
         logits[close] = predict_logits(model, split.subset(close), exact, team, "Checking close calls")

@@ -90,7 +90,7 @@ class Trainer:
                     self._train_epoch(stepper, train, rates)
                 self.team.align_buffers(self.model)
                 with self.average.applied():
-                    self.team.align_buffers(self.model)
+                    self.team.align_buffers(self.model)  # each process has averaged its own statistics
                     scores = {
                         name: score(predict_logits(self.model, split, self.hardware, self.team), split.labels)
                         for name, split in splits.items()
