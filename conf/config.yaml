@@ -79,6 +79,7 @@ trainer:
   start_scale: 1.0  # images start at this share of their side ...
   grow_share: 0.7  # ... and reach all of it after this share of the stage that trains everything
   average: 0.0  # score and keep a running average of the weights, over about this share of a stage
+  focus: 1.0  # an epoch takes this share of the training images, and prefers the hard ones
   loss_reduction: mean  # or sum
   keep: accuracy  # keep the weights with the best validation accuracy or loss, or the last
   track_test: false  # plot test accuracy after every epoch; it never chooses the weights

@@ -37,7 +37,7 @@ def test_every_model_adapts_and_takes_a_step(option, shape):
     before = model.head.weight.clone()
     stepper = Stepper(model, plan_stages(chosen)[0], chosen, Hardware(torch.device("cpu")), Team())
     stepper.begin_epoch()
-    assert stepper(images, labels, torch.rand(3, 17), 1.0, 3).isfinite().all()
+    assert stepper(images, labels, 1.0, 3)[0].isfinite()
     assert model.head.out_features == 3 and not torch.equal(before, model.head.weight)
 
 

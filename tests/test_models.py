@@ -15,6 +15,7 @@ import classlab
 from classlab.data.load import load_data
 from classlab.data.split import Dataset, Split
 from classlab.models.build import build_classifier
+from classlab.models.linear import use_convolution_kernels
 from classlab.models.winograd import use_winograd
 
 
@@ -66,6 +67,17 @@ def test_winograd_matches_the_direct_convolution(count, side, monkeypatch):
         fast(images)
         fast.load_state_dict({"weight": -direct.weight, "bias": -direct.bias})
         torch.testing.assert_close(fast(images), -direct(images), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(3, 65), (2, 7, 9), (1, 64), (100,)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias, monkeypatch):
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
+    plain, tokens = nn.Linear(24, 40, bias), torch.randn(24, *shape).movedim(0, -1)
+    use_convolution_kernels(fast := copy.deepcopy(plain))
+    assert type(fast) is not nn.Linear
+    torch.testing.assert_close(fast(tokens), plain(tokens))
 
 
 def test_weights_come_from_an_earlier_run(train):

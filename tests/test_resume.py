@@ -72,6 +72,7 @@ def stopped(train, interrupt):
         "optimizer=sgd strategy=finetune trainer.precision=fp16",
         "optimizer=muon strategy=full trainer.precision=bf16",
         "optimizer=muon optimizer.relative=true strategy=finetune trainer.average=0.5 trainer.start_scale=0.5",
+        "strategy=finetune trainer.focus=0.5 data.batch_size=30 augment.alternate_flips=true",
     ],
 )
 def test_a_resume_is_bit_identical(train, cli, interrupt, overrides):

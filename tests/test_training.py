@@ -13,11 +13,13 @@ from torch import nn
 import classlab
 from classlab.cores import usable_cores
 from classlab.data.load import load_data
+from classlab.data.split import Split
 from classlab.hardware import Hardware
 from classlab.models.build import build_classifier
 from classlab.run import Run
 from classlab.training import evaluate
 from classlab.training.muon import Muon
+from classlab.training.sampler import Sampler
 from classlab.training.stages import batch_sizes, plan_stages
 from classlab.training.step import Stepper
 from classlab.training.team import Team
@@ -177,8 +179,9 @@ def test_a_step_stays_on_the_device_and_never_reads_it(optimizer):
     for group in stepper.optimizer.param_groups:
         group["fused"] = False  # there are no fused kernels for meta tensors
     stepper.begin_epoch()
-    images = torch.zeros(4, 28, 28, 1, dtype=torch.uint8, device=device)
-    assert stepper(images, torch.arange(4, device=device), torch.rand(4, 17, device=device), 1.0, 4).device == device
+    train = Split.whole(torch.zeros(4, 28, 28, 1, dtype=torch.uint8), torch.arange(4))
+    (batch,) = Sampler(4, chosen, Hardware(device), Team(), {}).batches(train, 0, 0, 40)
+    assert {output.device for output in stepper(batch.inputs, batch.labels, 1.0, 4)} == {device}
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")

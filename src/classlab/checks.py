@@ -44,6 +44,9 @@ def _check_combinations(recipe: Recipe) -> None:
         "trainer.start_scale applies while the backbone trains, and here it never does. Leave it out.": (
             trainer.start_scale < 1 and strategy.head_share == 1
         ),
+        "Some images would never be seen. Raise trainer.focus or trainer.epochs, or use data.limit.": (
+            trainer.focus * trainer.epochs < 1
+        ),
         "model.min_size is above model.max_size. Change one, or set data.image_size.": (
             recipe.model.min_size > recipe.model.max_size and not data.image_size
         ),

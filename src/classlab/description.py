@@ -23,6 +23,7 @@ def describe(
         "relative rates": recipe.optimizer.arguments.get("relative"),
         f"bias rates x{recipe.optimizer.bias_lr_scale:g}": recipe.optimizer.bias_lr_scale != 1,
         f"images grow from {trainer.start_scale:.0%}": trainer.start_scale < 1,
+        f"epochs take {trainer.focus:.0%} of the images, hard ones more often": trainer.focus < 1,
         "averaged weights": trainer.average,
         "fixed first layer": recipe.model.whiten,
         f"frozen: {' '.join(recipe.strategy.freeze)}": recipe.strategy.freeze,

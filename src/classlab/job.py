@@ -18,7 +18,7 @@ from classlab.errors import ClasslabError, explain
 from classlab.files import write_json
 from classlab.hardware import Hardware, default_threads, threads
 from classlab.models.build import STATISTICS_IMAGES, build_classifier
-from classlab.models.classifier import Classifier
+from classlab.models.classifier import Classifier, is_unsure
 from classlab.models.store import load_model, save_model
 from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
@@ -165,14 +165,17 @@ class Job:
         self.team.leaders(None)  # waits until the file is there
         model = load_model(self.run.model_path, self.launch.config_dirs).to(self.hardware.device)
         name, images = list(data.splits.items())[-1]  # test, or else the nearest thing to it
-        if not model.views and all(stage.on_features for stage in plan_stages(self.recipe)):
+        views, model.views = model.views, ()
+        if all(stage.on_features for stage in plan_stages(self.recipe)):
             exact = replace(self.hardware, precision="fp32")
             logits = predict_logits(model, cached_features(model, images, exact), exact, self.team)
         else:
             logits = settled_logits(model, images, self.hardware, self.team)
-        if model.views and name != "train":
-            model.views = ()
-            self._record(without_tta=score(settled_logits(model, images, self.hardware, self.team), images.labels))
+        if views:
+            if name != "train":
+                self._record(without_tta=score(logits, images.labels))
+            model.views, doubtful = views, is_unsure(logits).nonzero()[:, 0]
+            logits[doubtful] = settled_logits(model, images.subset(doubtful), self.hardware, self.team)
         if not self.team.leads:
             return
         write_json(

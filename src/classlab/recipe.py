@@ -147,6 +147,7 @@ class Trainer(Section):
     start_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
     grow_share: Annotated[float, Field(gt=0, lt=1)] = 0.7
     average: Share = 0.0
+    focus: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
 class Logger(Section):

@@ -17,11 +17,12 @@ CROP_RATIOS = (3 / 4, 4 / 3)
 ERASE_AREAS, ERASE_RATIOS = (0.02, 0.33), (0.3, 3.3)
 
 
-def draw(config: Augment, images: int, seed: int, epoch: int) -> Tensor:
-    """A row of draws for each of an epoch's images."""
+def draw(config: Augment, images: int, seed: int, epoch: int, visits: Tensor | None = None) -> Tensor:
+    """A row of draws for each image. `visits` counts the earlier epochs that took it, if not all did."""
     draws = np.random.default_rng([seed, epoch, 1]).random((images, DRAWS), dtype=np.float32)
-    if config.alternate_flips:  # airbench's idea: any two epochs in a row show both sides of every image
-        draws[:, 0] = (np.random.default_rng([seed, 0, 2]).random(images) + epoch / 2) % 1
+    if config.alternate_flips:  # airbench's idea: any two visits in a row show both sides of an image
+        turns = epoch if visits is None else visits.numpy()
+        draws[:, 0] = (np.random.default_rng([seed, 0, 2]).random(images) + turns / 2) % 1
     return torch.from_numpy(draws)
 
 

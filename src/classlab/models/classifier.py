@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from classlab.data.augment import flip_and_shift
 from classlab.errors import ClasslabError, first_line
+from classlab.models.linear import use_convolution_kernels
 from classlab.models.winograd import use_winograd
 from classlab.recipe import Count, Model, Section
 
@@ -43,6 +44,7 @@ class Classifier(nn.Module):
         self.eval()
         self.head = self._take_head()
         use_winograd(self.backbone)
+        use_convolution_kernels(self.backbone)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -70,7 +72,7 @@ class Classifier(nn.Module):
 
     def _reconsider(self, images: Tensor, logits: Tensor) -> Tensor:
         """The mean over all views, for the images whose two best classes are close."""
-        unsure = lead(logits) < SURE_MARGIN
+        unsure = is_unsure(logits)
         if torch.compiler.is_exporting():  # a graph has one path, so it computes what it will not use
             return torch.where(unsure[:, None], self._mean_over_views(images, logits), logits)
         if unsure.any():
@@ -129,6 +131,10 @@ def lead(logits: Tensor) -> Tensor:
     """How far each image's best class is ahead of its second."""
     best = logits.topk(2).values
     return best[:, 0] - best[:, 1]
+
+
+def is_unsure(logits: Tensor) -> Tensor:
+    return lead(logits) < SURE_MARGIN
 
 
 def build_network(

@@ -33,7 +33,7 @@ class Conv2d(nn.Conv2d):
         return super().train(mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not _suits(input, MIN_PIXELS_TO_LEARN if self._learns else MIN_PIXELS):
+        if not is_eager_fp32(input) or not _suits(input, MIN_PIXELS_TO_LEARN if self._learns else MIN_PIXELS):
             return super().forward(input)
         side = input.shape[-1]
         tile = 3 if side % 3 == 0 and side % 4 else 4
@@ -59,10 +59,15 @@ class Conv2d(nn.Conv2d):
         return weights
 
 
+def is_eager_fp32(input: Tensor) -> bool:
+    """On a CPU, and neither compiled nor exported."""
+    plain = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+    return plain and input.is_cpu and input.dtype == torch.float32
+
+
 def _suits(input: Tensor, min_pixels: int) -> bool:
     count, _, height, width = input.shape
-    plain_fp32 = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain_fp32 and 3 < height == width <= 32 and count * height * width >= min_pixels
+    return 3 < height == width <= 32 and count * height * width >= min_pixels
 
 
 def _convolve(images: Tensor, weights: Tensor, spread: Tensor, gather: Tensor, tile: int) -> Tensor:

@@ -14,7 +14,7 @@ from classlab.data.split import Dataset, Split, channel_statistics
 from classlab.models.classifier import Classifier
 from classlab.recipe import Recipe
 from classlab.training.schedules import rate_shares
-from classlab.training.stages import batch_sizes, plan_stages
+from classlab.training.stages import batch_sizes, epoch_length, plan_stages
 
 TILES, TILE_SIDE, FILTERS, RATE_POINTS = 16, 128, 64, 400
 
@@ -99,7 +99,7 @@ def _layers(model: Classifier) -> list[dict[str, Any]]:
 
 def _rates(recipe: Recipe, images: int) -> dict[str, list[tuple[float, float]]]:
     """The learning rate against the epoch, for the head and, where it differs, the backbone."""
-    steps = len(batch_sizes(images, recipe.data.batch_size))
+    steps = len(batch_sizes(epoch_length(recipe, images), recipe.data.batch_size))
     curves: dict[str, list[tuple[float, float]]] = {"head": [], "backbone": []}
     for stage in plan_stages(recipe):
         shares = rate_shares(recipe.schedule, stage.epochs, steps)

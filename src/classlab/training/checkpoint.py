@@ -30,6 +30,7 @@ class State:
     optimizer: dict[str, Any] | None = None  # None between stages
     scaler: dict[str, Any] | None = None
     average: Weights = field(default_factory=dict)  # the stage's running average, if it keeps one
+    history: dict[str, torch.Tensor] = field(default_factory=dict)  # the sampler's, with `trainer.focus`
 
     def epoch_rows(self) -> list[Row]:
         return [row for row in self.rows if "epoch" in row]

@@ -1,5 +1,6 @@
 """What trains when, in which batches, and at which rates."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,11 @@ def plan_stages(recipe: Recipe) -> list[Stage]:
         Stage("full", head, full, full_lr, backbone_lr, random),
     ]
     return [stage for stage in stages if stage.epochs]
+
+
+def epoch_length(recipe: Recipe, images: int) -> int:
+    """How many of the training images an epoch takes: at least a batch."""
+    return min(max(math.ceil(recipe.trainer.focus * images), recipe.data.batch_size), images)
 
 
 def batch_sizes(images: int, batch_size: int, processes: int = 1) -> list[int]:

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from classlab.data.augment import augment
 from classlab.hardware import Hardware
 from classlab.models.classifier import Classifier
 from classlab.recipe import Recipe
@@ -42,13 +41,11 @@ class Stepper:
             if hasattr(layer, "running_mean"):
                 layer.eval()
 
-    def __call__(self, inputs: Tensor, labels: Tensor, draws: Tensor, rate_share: float, batch_size: int) -> Tensor:
-        """Learn from this process's part of a batch. Returns its part of the mean loss, and its right answers."""
+    def __call__(self, inputs: Tensor, labels: Tensor, rate_share: float, batch_size: int) -> tuple[Tensor, Tensor]:
+        """Learn from this process's part of a batch. Returns the sum of its losses, and its logits."""
         config = self.recipe.trainer
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate_share
-        if self.stage.augmented:
-            inputs = augment(inputs, draws, self.recipe.augment, self.model.preprocessing.size)
         with self.hardware.autocast():
             logits = self.network(inputs)
         loss = F.cross_entropy(
@@ -64,4 +61,4 @@ class Stepper:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return torch.stack([loss.detach() / batch_size, (logits.argmax(1) == labels).sum()])
+        return loss.detach(), logits.detach()

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from classlab.data.augment import draw
 from classlab.data.split import Dataset, Split
 from classlab.errors import ClasslabError
 from classlab.hardware import Hardware
@@ -22,8 +21,9 @@ from classlab.terminal import progress
 from classlab.training.average import Average
 from classlab.training.checkpoint import State
 from classlab.training.evaluate import cached_features, predict_logits, score
+from classlab.training.sampler import Sampler
 from classlab.training.schedules import rate_shares
-from classlab.training.stages import Stage, batch_sizes, frozen_layers, plan_stages, training_size
+from classlab.training.stages import Stage, frozen_layers, plan_stages, training_size
 from classlab.training.step import Stepper
 from classlab.training.team import Team
 
@@ -45,7 +45,8 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.stages = plan_stages(self.recipe)
-        self.sizes = batch_sizes(len(self.data.train), self.recipe.data.batch_size, self.team.size)
+        self.sampler = Sampler(len(self.data.train), self.recipe, self.hardware, self.team, self.state.history)
+        self.sizes = self.sampler.sizes
         if min(self.sizes) < self.team.size:
             raise ClasslabError(f"A batch must give each of {self.team.size} processes an image. Use fewer.")
         frozen_layers(self.model, self.stages[0], self.recipe)  # refuses a mistyped name before any training
@@ -103,32 +104,23 @@ class Trainer:
                 self._end_epoch(stepper, rates, scores)
 
     def _train_epoch(self, stepper: Stepper, train: Split, rates: list[float]) -> None:
-        state, seed, device = self.state, self.recipe.seed, self.hardware.device
-        order = torch.from_numpy(np.random.default_rng([seed, state.epoch, 0]).permutation(len(train)))
-        draws = draw(self.recipe.augment, len(train), seed, state.epoch)[order].to(device).split(self.sizes)
-        order = order.to(train.rows.device)
-        labels = train.labels[order].to(device).split(self.sizes)
-        batches = order.split(self.sizes)
+        state, stage, size, steps = self.state, stepper.stage, self.model.preprocessing.size, len(self.sizes)
+        done, first = (state.epoch - stage.first_epoch) * steps, len(state.losses)
         stepper.begin_epoch()
-        stage = stepper.stage
-        done, total = (state.epoch - stage.first_epoch) * len(batches), stage.epochs * len(batches)
-
-        pending: list[Tensor] = []
+        pending: list[tuple[Tensor, ...]] = []
         synced_at = time.monotonic()
+        batches = self.sampler.batches(train, state.epoch, first, size if stage.augmented else None)
         title = f"Epoch {state.epoch + 1}/{self.stages[-1].end}"
-        with progress(title, len(train), sum(self.sizes[: len(state.losses)])) as advance:
-            for step in range(len(state.losses), len(batches)):
+        with progress(title, self.sampler.length, sum(self.sizes[:first])) as advance:
+            for step, (positions, inputs, labels) in enumerate(batches, first):
                 self._seed_dropout(step)
                 if stage.backbone_lr:
-                    size = training_size(self.recipe, self.model.preprocessing.size, (done + step) / total)
-                    self.model.training_size = size
-                mine, my_labels, my_draws = (self.team.share(part[step]) for part in (batches, labels, draws))
-                inputs = self.hardware.send(train.inputs(mine))
-                pending.append(stepper(inputs, my_labels, my_draws, rates[step], self.sizes[step]))
+                    self.model.training_size = training_size(self.recipe, size, (done + step) / (stage.epochs * steps))
+                pending.append((*stepper(inputs, labels, rates[step], self.sizes[step]), labels, positions))
                 self.average.update(done + step)
                 advance(self.sizes[step])
 
-                now, last = time.monotonic(), step == len(batches) - 1
+                now, last = time.monotonic(), step == steps - 1
                 save_due = now - self._saved_at >= 60 * self.recipe.trainer.checkpoint_minutes and not last
                 signal, save, sync = self.team.any(self.stop.received, save_due, now - synced_at > SYNC_SECONDS)
                 if signal or save or sync or last:
@@ -141,11 +133,14 @@ class Trainer:
                         self._checkpoint(stepper)
                     pending, synced_at = [], time.monotonic()
 
-    def _fetch(self, pending: list[Tensor]) -> None:
-        for loss, correct in self.team.total(torch.stack(pending)).tolist():
-            self.state.losses.append(loss)
+    def _fetch(self, pending: list[tuple[Tensor, ...]]) -> None:
+        sums, *columns = zip(*pending, strict=True)
+        logits, labels, positions = map(torch.cat, columns)
+        for loss in self.team.total(torch.stack(sums)).tolist():
+            self.state.losses.append(loss / self.sizes[len(self.state.losses)])
             self._require_finite(math.isfinite(loss))
-            self.state.correct += round(correct)
+        self.state.correct += int(self.team.total((logits.argmax(1) == labels).sum()))
+        self.sampler.note(positions, logits.float(), labels)
 
     def _end_epoch(self, stepper: Stepper, rates: list[float], scores: dict[str, dict[str, float]]) -> None:
         state, stage, steps = self.state, stepper.stage, len(self.sizes)
@@ -165,7 +160,7 @@ class Trainer:
             "step": (state.epoch + 1) * steps,
             "lr": stage.head_lr * rates[0],
             "train_loss": float(np.average(state.losses, weights=self.sizes)),
-            "train_accuracy": state.correct / len(self.data.train),
+            "train_accuracy": state.correct / self.sampler.length,
             **{f"{name}_{key}": value for name, found in scores.items() for key, value in found.items()},
             "seconds": state.seconds,
         }
@@ -175,6 +170,7 @@ class Trainer:
             with self.average.applied():
                 state.best, state.best_epoch = self._snapshot(stage) if self.average.live else weights, row["epoch"]
         state.rows += rows
+        self.sampler.end_epoch(state.epoch)
         state.epoch, state.losses, state.correct, state.seconds = state.epoch + 1, [], 0, 0.0
         self._checkpoint(stepper, weights)
         self.on_epoch(rows)
