@@ -46,7 +46,7 @@ augment:
   vflip: 0.0
   greyscale: 0.0
   erase: 0.0
-  alternate_flips: false  # mirror each image on every other epoch
+  alternate_flips: false  # mirror each image every other time that it is seen
   shift: 0.0  # the largest shift, as a share of the side
   crop_area: 1.0  # the smallest area that a random resized crop keeps
   brightness: 0.0  # colour jitter: factors are drawn from 1 ± this

@@ -8,6 +8,7 @@ from classlab.data.augment import augment, draw
 from classlab.data.split import Split
 from classlab.hardware import Hardware
 from classlab.training.sampler import Sampler
+from classlab.training.step import Stepper
 from classlab.training.team import Team
 
 IMAGES = Split.whole(torch.from_numpy(noise(200, 32, 32, 3)), torch.arange(200) % 2)
@@ -60,7 +61,11 @@ def test_an_images_visits_alternate_between_its_sides():
 def test_a_focused_run_counts_the_images_that_it_took(train):
     folder = train(*TINY, "trainer.focus=0.5", "data.val_fraction=0", "data.batch_size=25")
     assert [row["step"] for row in epoch_rows(folder)] == [4, 8] and "50% of the images" in summary(folder)["training"]
-    assert all(100 * row["train_accuracy"] % 1 in (pytest.approx(0), pytest.approx(1)) for row in epoch_rows(folder))
+
+
+def test_training_accuracy_is_over_the_epochs_own_images(train, monkeypatch):
+    monkeypatch.setattr(Stepper, "__call__", lambda _, __, labels, *rest: (torch.ones(()), torch.eye(10)[labels]))
+    assert [row["train_accuracy"] for row in epoch_rows(train("trainer.focus=0.5"))] == [1, 1]
 
 
 def test_a_focus_that_would_leave_images_unseen_is_refused(train):
