@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def test_a_job_is_requeued_and_resumes_after_the_time_warning_and_after_pre_empt
         slurm(*stop)
         wait_for(lambda: slurm("squeue", "--noheader", "--format=%T") == "PENDING")
         assert summary(folder)["status"] == "interrupted"
+        time.sleep(3)  # Slurm can drop a job that restarts within moments of its requeue
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would hold it for a while
     code, output = finish(process)
     assert code == 0, output
