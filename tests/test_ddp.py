@@ -29,10 +29,11 @@ def torchrun(ranks, *arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
 
 
-@pytest.mark.parametrize(("ranks", "focus"), [(2, "trainer.focus=0.6"), (3, "trainer.focus=1")])
+@pytest.mark.parametrize(("ranks", "focus"), [(2, 1), (3, 1), (2, 0.6)])
 def test_ranks_match_one_process_in_one_folder(cli, ranks, focus):
-    cli("train", *PLAIN, focus, "logger=none", "hydra.run.dir=alone")
-    code, output = finish(torchrun(ranks, *PLAIN, focus))
+    overrides = [*PLAIN, f"trainer.focus={focus}"]
+    cli("train", *overrides, "logger=none", "hydra.run.dir=alone")
+    code, output = finish(torchrun(ranks, *overrides))
     assert code == 0 and output.count("Saved") == 1, output
     (folder,) = Path("outputs").iterdir()
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1 and summary(folder)["hardware"]["processes"] == ranks

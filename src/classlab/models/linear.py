@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from classlab.models.winograd import is_eager_fp32
 
-MIN_TOKENS = 64  # in a batch; below this, rearranging the weights costs more than it saves
+MIN_TOKENS = 64  # in a batch; the gain is unmeasured on fewer
 
 
 def use_convolution_kernels(network: nn.Module) -> None:

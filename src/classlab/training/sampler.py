@@ -57,8 +57,10 @@ class Sampler:
         together = max(GROUP_VALUES // (len(parts[0]) * max(train.store[0].numel(), 3 * (crop or 0) ** 2)), 1)
         skipped = first_step % together  # a resume forms the same groups
         groups = [parts[start : start + together] for start in range(first_step - skipped, len(parts), together)]
-        draws = draw(self.recipe.augment, self.images, self.recipe.seed, epoch, self.history.get("visits"))
-        draws, labels = (each.to(self.hardware.device) for each in (draws, train.labels))
+        labels = train.labels.to(device := self.hardware.device)
+        if crop:
+            draws = draw(self.recipe.augment, self.images, self.recipe.seed, epoch, self.history.get("visits"))
+            draws = draws.to(device)
         for group in groups:
             positions = self.hardware.send(on_host := torch.cat(group))
             inputs = self.hardware.send(train.inputs(on_host if train.rows.is_cpu else positions))
