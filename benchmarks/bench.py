@@ -63,11 +63,12 @@ def milestone(name, repeats):
 def recipes(repeats):
     """The same recipe in every tool."""
     jobs = {
-        "lenet5": (50_000, 2000, ["experiment=classic_lenet5"]),
-        "simple_cnn": (5000, 1000, ["experiment=classic_simple_cnn"]),
-        "resnet18": (384, 32, ["experiment=classic_resnet18_finetune", "strategy.head_share=0"]),
+        "lenet5": (50_000, 2000, repeats, ["experiment=classic_lenet5"]),
+        "simple_cnn": (5000, 1000, repeats, ["experiment=classic_simple_cnn"]),
+        # One long run, since the first two steps of every tool go to claiming memory.
+        "resnet18": (1280, 32, 1, ["experiment=classic_resnet18_finetune", "strategy.head_share=0"]),
     }
-    for name, (images, tested, overrides) in jobs.items():
+    for name, (images, tested, rounds, overrides) in jobs.items():
         sizes = {"images": images, "test_images": tested}
         contenders = {
             "classlab": partial(
@@ -82,7 +83,7 @@ def recipes(repeats):
             contenders["Lightning, bf16, channels-last"] = partial(peer, "lightning_tuned", name, **sizes)
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
-        show(f"{name}, one pass over {images:,} images", in_turn(contenders, repeats), by="train_seconds")
+        show(f"{name}, one pass over {images:,} images", in_turn(contenders, rounds), by="train_seconds")
 
 
 def sweeps(_):

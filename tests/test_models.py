@@ -1,4 +1,3 @@
-import copy
 import re
 import sys
 from pathlib import Path
@@ -9,14 +8,11 @@ import torchvision
 import torchvision.transforms.v2.functional as tv
 from helpers import ROOT, noise, recipe, summary, weights
 from safetensors.torch import load_file
-from torch import nn
 
 import classlab
 from classlab.data.load import load_data
 from classlab.data.split import Dataset, Split
 from classlab.models.build import build_classifier
-from classlab.models.linear import use_convolution_kernels
-from classlab.models.winograd import use_winograd
 
 
 def build(*overrides, shape=(32, 32, 3)):
@@ -48,36 +44,6 @@ def test_resizing_matches_torchvision(side, size, mode):
     torch.testing.assert_close(
         model.eval().prepare(images), tv.center_crop(resized(size * 5 // 4), size), atol=1e-4, rtol=0
     )
-
-
-@pytest.mark.parametrize(("count", "side"), [(70, 4), (50, 5), (30, 6), (21, 7), (40, 14), (1, 3)])
-def test_winograd_matches_the_direct_convolution(count, side, monkeypatch):
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX2")
-    torch.manual_seed(side)
-    direct = nn.Conv2d(128, 136, 3, padding=1)
-    use_winograd(fast := copy.deepcopy(direct))
-    assert type(fast) is not nn.Conv2d
-    images, upstream = torch.randn(count, 128, side, side, requires_grad=True), torch.randn(count, 136, side, side)
-    found, expected = (
-        [y := layer(images), *torch.autograd.grad(y, [images, layer.weight], upstream)] for layer in (fast, direct)
-    )
-    for one, other in zip(found, expected, strict=True):
-        assert (one - other).abs().max() < 2e-5 * other.abs().max()
-    with torch.no_grad():  # transformed weights are kept between calls, but never past a change
-        fast(images)
-        fast.load_state_dict({"weight": -direct.weight, "bias": -direct.bias})
-        torch.testing.assert_close(fast(images), -direct(images), atol=1e-4, rtol=0)
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("shape", [(3, 65), (2, 7, 9), (1, 64), (100,)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias, monkeypatch):
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
-    plain, tokens = nn.Linear(24, 40, bias), torch.randn(24, *shape).movedim(0, -1)
-    use_convolution_kernels(fast := copy.deepcopy(plain))
-    assert type(fast) is not nn.Linear
-    torch.testing.assert_close(fast(tokens), plain(tokens))
 
 
 def test_weights_come_from_an_earlier_run(train):

@@ -79,7 +79,11 @@ def _has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     # Other CPUs emulate bf16, many times slower than fp32.
-    return device.type == "cpu" and bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info("flags").split()))
+    return device.type == "cpu" and bool({"avx512_bf16", "amx_bf16"} & cpu_flags())
+
+
+def cpu_flags() -> set[str]:
+    return set(_cpu_info("flags").split())
 
 
 def _cpu_info(field: str) -> str:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from classlab.data.augment import flip_and_shift
 from classlab.errors import ClasslabError, first_line
-from classlab.models.linear import use_convolution_kernels
-from classlab.models.winograd import use_winograd
+from classlab.models.kernels import use_fast_kernels
 from classlab.recipe import Count, Model, Section
 
 SURE_MARGIN = 2.0  # a class that leads by this much, in logits, seldom loses to further views
@@ -36,15 +35,14 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         self.architecture, self.preprocessing, self.classes = architecture, preprocessing, classes
-        mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+        mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("offset", -mean / std, persistent=False)
         self.backbone = network
         self.views, self.training_size = preprocessing.views, preprocessing.size
         self.eval()
         self.head = self._take_head()
-        use_winograd(self.backbone)
-        use_convolution_kernels(self.backbone)
+        use_fast_kernels(self.backbone)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -58,7 +56,9 @@ class Classifier(nn.Module):
         """Normalise and resize. Grey images spread over the network's channels."""
         size = self.training_size if self.training else self.preprocessing.size
         side = size if self.training else round(size / self.preprocessing.eval_crop)
-        planes = torch.addcmul(self.offset, images.permute(0, 3, 1, 2).float(), self.scale)
+        # As whole rows: a loop over a pixel's three channels would be too short for vector instructions.
+        offset, scale = (part.repeat(images.shape[2], 1) for part in (self.offset, self.scale))
+        planes = torch.addcmul(offset, images.float(), scale).permute(0, 3, 1, 2)
         count, channels, height, width = planes.shape
         if not height == width == side == size:
             # As two matrix products, which is many times faster than `interpolate` on three channels.

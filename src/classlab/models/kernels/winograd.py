@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from classlab.models.kernels.precision import eager_cpu_dtype
+
 MIN_CHANNELS = 128  # below this the transforms cost more than they save
 MIN_PIXELS = 256  # in a batch; below this, reading the enlarged weights does
 MIN_PIXELS_TO_LEARN = 1024  # and below this, computing their gradient does
@@ -16,13 +18,8 @@ CHUNK_FLOATS = 2**21  # keeps the intermediate tensors in the processor's cache
 POINTS = (0, 1, -1, 2, -0.5)  # where the polynomials are evaluated, chosen for small rounding errors
 
 
-def use_winograd(network: nn.Module) -> None:
-    """Switch the layers that gain from it. Their parameters, and so the saved weights, stay as they are."""
-    for layer in network.modules() if torch.backends.cpu.get_cpu_capability() == "AVX2" else []:
-        if type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS:
-            geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
-            if geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and layer.padding_mode == "zeros":
-                layer.__class__ = Conv2d
+def suits(layer: nn.Conv2d) -> bool:
+    return layer.padding == (1, 1) and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS
 
 
 class Conv2d(nn.Conv2d):
@@ -33,7 +30,8 @@ class Conv2d(nn.Conv2d):
         return super().train(mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not is_eager_fp32(input) or not _suits(input, MIN_PIXELS_TO_LEARN if self._learns else MIN_PIXELS):
+        min_pixels = MIN_PIXELS_TO_LEARN if self._learns else MIN_PIXELS
+        if eager_cpu_dtype(input) != torch.float32 or not _gains(input, min_pixels):
             return super().forward(input)
         side = input.shape[-1]
         tile = 3 if side % 3 == 0 and side % 4 else 4
@@ -59,13 +57,7 @@ class Conv2d(nn.Conv2d):
         return weights
 
 
-def is_eager_fp32(input: Tensor) -> bool:
-    """On a CPU, and neither compiled nor exported."""
-    plain = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
-    return plain and input.is_cpu and input.dtype == torch.float32
-
-
-def _suits(input: Tensor, min_pixels: int) -> bool:
+def _gains(input: Tensor, min_pixels: int) -> bool:
     count, _, height, width = input.shape
     return 3 < height == width <= 32 and count * height * width >= min_pixels
 

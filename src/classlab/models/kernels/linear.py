@@ -8,16 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from classlab.models.winograd import is_eager_fp32
+from classlab.models.kernels.precision import eager_cpu_dtype
 
 MIN_TOKENS = 64  # in a batch; the gain is unmeasured on fewer
-
-
-def use_convolution_kernels(network: nn.Module) -> None:
-    """Switch the layers. Their parameters, and so the saved weights, stay as they are."""
-    for layer in network.modules() if torch.backends.cpu.get_cpu_capability() == "AVX512" else []:
-        if type(layer) is nn.Linear:
-            layer.__class__ = Linear
 
 
 class Linear(nn.Linear):
@@ -25,7 +18,7 @@ class Linear(nn.Linear):
         if (
             torch.is_grad_enabled()
             or input.ndim < 3
-            or not is_eager_fp32(input)
+            or eager_cpu_dtype(input) != torch.float32
             or input.shape[:-1].numel() < MIN_TOKENS
         ):
             return super().forward(input)

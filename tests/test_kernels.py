@@ -1,0 +1,81 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from classlab.models.kernels import fourier, use_fast_kernels
+
+
+@pytest.fixture
+def switched(monkeypatch):
+    """A copy of a layer, as the given kind of processor would run it."""
+
+    def switch(layer, vectors, *flags):
+        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: vectors)
+        monkeypatch.setattr("classlab.models.kernels.cpu_flags", lambda: set(flags))
+        use_fast_kernels(fast := copy.deepcopy(layer))
+        return fast
+
+    return switch
+
+
+def output_and_gradients(layer, images, bf16=False):
+    with torch.autocast("cpu", enabled=bf16):
+        output = layer(images)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return [output, *torch.autograd.grad(output, [images, *layer.parameters()], upstream)]
+
+
+@pytest.mark.parametrize(("count", "side"), [(70, 4), (50, 5), (30, 6), (21, 7), (40, 14), (1, 3)])
+def test_winograd_matches_the_direct_convolution(count, side, switched):
+    torch.manual_seed(side)
+    direct = nn.Conv2d(128, 136, 3, padding=1)
+    fast = switched(direct, "AVX2")
+    assert type(fast) is not nn.Conv2d
+    images = torch.randn(count, 128, side, side, requires_grad=True)
+    for found, expected in zip(output_and_gradients(fast, images), output_and_gradients(direct, images), strict=True):
+        assert (found - expected).abs().max() < 2e-5 * expected.abs().max()
+    with torch.no_grad():  # transformed weights are kept between calls, but never past a change
+        fast(images)
+        fast.load_state_dict({"weight": -direct.weight, "bias": -direct.bias})
+        torch.testing.assert_close(fast(images), -direct(images), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "padding"), [(side, p) for side in range(1, 13) for p in (0, 1) if side + 2 * p > 2])
+def test_a_product_of_spectra_is_the_convolution(side, padding):
+    torch.manual_seed(side)
+    planes, weight = torch.randn(3, 4, side, side), torch.randn(5, 4, 3, 3)
+    expected = nn.functional.conv2d(planes, weight, padding=padding)
+    torch.testing.assert_close(fourier.convolve(planes, weight, padding), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "padding"), [(1, 1), (2, 1), (5, 0), (7, 1), (8, 0)])
+def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, switched, monkeypatch):
+    torch.manual_seed(side)
+    direct = nn.Conv2d(64, 72, 3, padding=padding)
+    fast = switched(direct, "AVX512", "avx512_bf16")
+    images = torch.randn(64, 64, side, side).relu().requires_grad_()
+    exact = output_and_gradients(direct, images)
+    assert torch.equal(fast(images), exact[0])  # fp32 is left alone
+    monkeypatch.delattr(nn.Conv2d, "forward")
+    for found, expected in zip(output_and_gradients(fast, images, bf16=True), exact, strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
+@pytest.mark.parametrize(
+    "unusual", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"padding": (0, 1)}]
+)
+def test_other_convolutions_are_left_alone(vectors, unusual, switched):
+    assert type(switched(nn.Conv2d(128, 128, 3, **{"padding": 1} | unusual), vectors, "avx512_bf16")) is nn.Conv2d
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(3, 65), (2, 7, 9), (1, 64), (100,)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias, switched):
+    plain, tokens = nn.Linear(24, 40, bias), torch.randn(24, *shape).movedim(0, -1)
+    fast = switched(plain, "AVX512")
+    assert type(fast) is not nn.Linear
+    torch.testing.assert_close(fast(tokens), plain(tokens))
