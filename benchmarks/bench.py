@@ -47,17 +47,15 @@ def lenet(_):
     show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
 
 
-@cache
-def tutorial_epoch():
-    epochs = in_turn({"": partial(peer, "tutorial", "lenet5", workers=2, test_images=64)}, 3)[""]
-    return Measurement(epochs.train_seconds, epochs.gigabytes)
-
-
 def milestone(name, repeats):
-    """A seed for each repeat, in tutorial epochs."""
-    results = {"one tutorial epoch": tutorial_epoch()}
-    results |= {f"seed {seed}": train(f"experiment={name}", f"seed={seed}") for seed in range(repeats)}
-    show(name, results)
+    """A seed for each repeat, in tutorial epochs. Those are timed around each seed, since a machine's speed drifts."""
+    tutorial_epoch = partial(peer, "tutorial", "lenet5", workers=2, test_images=64)
+    epochs, results = [tutorial_epoch()], {}
+    for seed in range(repeats):
+        results[f"seed {seed}"] = train(f"experiment={name}", f"seed={seed}")
+        epochs.append(tutorial_epoch())
+    yardstick = Measurement(np.median([epoch.train_seconds for epoch in epochs]), epochs[0].gigabytes)
+    show(name, {"one tutorial epoch": yardstick} | results)
 
 
 def recipes(repeats):

@@ -20,7 +20,8 @@ from classlab.training.average import Average
 from classlab.training.evaluate import predict_logits, settled_logits
 from classlab.training.muon import Muon
 
-SPEEDRUN = ["experiment=speedrun_cifar10", "data=sample", "model.widths=[16,24,24]", "data.batch_size=50"]
+NARROW = ["model.widths=[16,24,24]", "model.scale=0.2"]
+SPEEDRUN = ["experiment=speedrun_cifar10", "data=sample", *NARROW, "data.batch_size=50"]
 
 
 def test_the_speedrun_learns_other_data_and_never_trains_its_whitening(train):

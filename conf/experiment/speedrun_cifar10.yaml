@@ -1,5 +1,5 @@
 # @package _global_
-# Nearly 94% on CIFAR-10 from random weights. The ideas are airbench's (Keller Jordan, 2024); the sizes suit a CPU.
+# 94% on CIFAR-10 from random weights. Most ideas are airbench's (Keller Jordan, 2024); the sizes suit a CPU.
 defaults:
   - override /data: cifar10
   - override /model: speednet
@@ -7,8 +7,9 @@ defaults:
   - override /schedule: linear
 
 mark: 0.94
-data: {batch_size: 200, val_fraction: 0, tta: true}
+data: {batch_size: 400, interpolation: bicubic, val_fraction: 0, tta: true}
+model: {widths: [64, 320, 384], scale: 0.02}
 augment: {hflip: 0.5, alternate_flips: true, shift: 0.0625, brightness: 0.14, contrast: 0.14}
-optimizer: {lr: 0.045, momentum: 0.7, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.2}
+optimizer: {lr: 0.14, momentum: 0.7, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.12}
 schedule: {warmup: 0}
-trainer: {epochs: 11, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.6, average: 0.04}
+trainer: {epochs: 12, focus: 0.5, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.6, average: 0.04}
