@@ -42,7 +42,7 @@ def test_winograd_matches_the_direct_convolution(count, side, switched):
         torch.testing.assert_close(fast(images), -direct(images), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("side", "padding"), [(side, p) for side in range(1, 13) for p in (0, 1) if side + 2 * p > 2])
+@pytest.mark.parametrize(("side", "padding"), [(side, p) for side in range(1, 17) for p in (0, 1) if side + 2 * p > 2])
 def test_a_product_of_spectra_is_the_convolution(side, padding):
     torch.manual_seed(side)
     planes, weight = torch.randn(3, 4, side, side), torch.randn(5, 4, 3, 3)
@@ -50,12 +50,12 @@ def test_a_product_of_spectra_is_the_convolution(side, padding):
     torch.testing.assert_close(fourier.convolve(planes, weight, padding), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("side", "padding"), [(1, 1), (2, 1), (5, 0), (7, 1), (8, 0)])
+@pytest.mark.parametrize(("side", "padding"), [(1, 1), (2, 1), (5, 0), (7, 1), (8, 0), (11, 1), (16, 0)])
 def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, switched, monkeypatch):
     torch.manual_seed(side)
-    direct = nn.Conv2d(64, 72, 3, padding=padding)
+    direct = nn.Conv2d(128, 136, 3, padding=padding)
     fast = switched(direct, "AVX512", "avx512_bf16")
-    images = torch.randn(64, 64, side, side).relu().requires_grad_()
+    images = torch.randn(120, 128, side, side).relu().requires_grad_()
     exact = output_and_gradients(direct, images)
     assert torch.equal(fast(images), exact[0])  # fp32 is left alone
     monkeypatch.delattr(nn.Conv2d, "forward")
