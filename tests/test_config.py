@@ -91,6 +91,7 @@ def test_every_experiment_trains(train, option, monkeypatch):
         ("data=folder data.path=nowhere", "Check data.path"),
         ("trainer.device=gpu", "Choose from: auto, cpu, cuda"),
         ("experiment=classic_simple_cnn augment=none", "Set augment.greyscale instead"),
+        ("experiment=classic_stl10_scratch augment=none", "Set augment.vflip instead"),
         ("-m experiment=classic_resnet18_finetune strategy=frozen,full", "would overrule"),
         ("seed=0,1", "Add -m"),
         ("lenet5", "KEY=VALUE"),

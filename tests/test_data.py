@@ -128,6 +128,7 @@ def test_stl10s_binary_layout_and_its_classic_split(monkeypatch, train):
     assert np.array_equal(pixels(ours.train)[3], np.asarray(theirs[3][0]))
     assert ours.train.labels.tolist() == theirs.labels.tolist()
     assert summary(train("experiment=classic_stl10_scratch"))["counts"] == {"train": 20, "val": 4, "test": 16}
+    assert summary("run")["caveats"] == ["16 of 20 test images"]
 
 
 def test_a_damaged_copy_is_named_not_replaced():

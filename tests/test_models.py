@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -56,7 +57,16 @@ def test_weights_come_from_an_earlier_run(train):
     assert "fit simple_cnn" in train.result.err
 
 
-@pytest.mark.parametrize("split", ["data.val_fraction=0", "data.val_fraction=0.05", "data.limit=300"])
+def test_changed_settings_and_untraceable_weights_are_named(train):
+    shutil.copy(train("data.interpolation=bicubic", name="first") / "model.safetensors", "copy.safetensors")
+    train("model.weights=copy.safetensors", "+model.conv_activation=true", name="second")
+    assert train.result.err.endswith("add: data.interpolation=bicubic\n")
+    assert "copy.safetensors has no run folder" in train.result.out
+
+
+@pytest.mark.parametrize(
+    "split", ["data.val_fraction=0", "data.val_fraction=0.05", "data.limit=300", "data.val_from=test"]
+)
 def test_a_run_never_validates_on_what_its_starting_weights_trained_on(train, split):
     train(split, name="first")
     train("model.weights=first", name="second", code=1)

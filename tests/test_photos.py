@@ -11,6 +11,7 @@ import pytest
 from helpers import contents, picture, recipe, summary, write_photos
 from PIL import Image
 
+import classlab
 from classlab import ClasslabError
 from classlab.data.decode import Unreadable, decode
 from classlab.data.load import load_data
@@ -116,6 +117,47 @@ def test_what_the_starting_weights_trained_on_is_never_held_out(train):
     write_photos("photos", first=20).rename("moved")
     files = load("model.weights=run", "data.test_fraction=0.3", path="moved").files
     assert {file["split"] for file in files if file["content"] in seen} == {"train"}
+
+
+def test_given_splits_lose_what_any_ancestor_trained_on(train, cli):
+    write_photos("photos")
+    write_photos("other", first=100)
+    first = Run(train("data=folder", "data.path=photos", name="first")).file_splits()
+    train("data=folder", "data.path=other", "model.weights=first", name="second")
+    write_photos("given/test")
+    write_photos("given/train", first=200)
+    third = Run(train("data=folder", "data.path=given", "model.weights=second", name="third")).file_splits()
+    tested = {content for content, split in third.items() if split == "test"}
+    assert tested == {content for content, split in first.items() if split != "train"}
+    assert "starting weights know left out, 30 of 80" in train.result.out
+    assert "30 images that the model trained on" in cli("evaluate", "second", "--data=photos").out
+
+
+def test_a_failed_start_leaves_no_splits_to_its_retry(train):
+    photos = ["data=folder", f"data.path={write_photos('photos')}"]
+    train(*photos, "data.val_fraction=0", "data.test_fraction=0", "optimizer=sgd", "optimizer.lr=1e30", code=1)
+    assert summary(train(*photos))["counts"] == {"train": 30, "val": 4, "test": 6}
+
+
+def test_photos_are_kept_as_large_as_the_starting_weights_see_them(train):
+    photos = ["data=folder", f"data.path={write_photos('photos')}", "trainer.epochs=1"]
+    train(*photos, "data.image_size=80", name="first")
+    preprocessing = classlab.load(train(*photos, "model.weights=first")).model.preprocessing
+    assert (preprocessing.stored_shape, preprocessing.size) == ((80, 80, 3), 80)
+
+
+def test_evaluate_finds_its_own_images_among_new_ones_and_reads_its_own_table(train, cli):
+    def write_table():
+        rows = [f"{path},{path.parent.name}" for path in Path("photos").rglob("*.png")]
+        Path("labels.csv").write_text("\n".join(["shot,animal", *rows]))
+
+    write_photos("photos")
+    write_table()
+    run = train("data=csv", "data.path=labels.csv", "data.path_column=shot", "data.label_column=animal")
+    write_photos("photos", ("cat", "dog", "emu"), first=20)
+    assert "40: labels.csv" in cli("evaluate", run, "--data=labels.csv").out
+    write_table()
+    assert f"Loss      {summary(run)['test']['loss']:.4f}" in cli("evaluate", run).out
 
 
 def test_inherited_splits_are_announced_and_do_not_outlive_their_run(train, cold_cache):

@@ -141,6 +141,15 @@ def test_compare_folds_seeds_and_ranks_on_validation(grid, cli):
     assert Path("sweep/comparison.html").read_text().count("<img") == 4
 
 
+def test_compare_counts_a_repeated_seed_once(train, cli):
+    for name, seed, accuracy in (("a", 0, 0.1), ("b", 0, 0.5), ("c", 1, 0.7)):
+        Run(train(f"seed={seed}", name=f"runs/{name}")).update_summary(val={"accuracy": accuracy, "loss": 1})
+    result = cli("compare", "runs", "--format=csv")
+    (row,) = csv.DictReader(io.StringIO(result.out))
+    assert (row["n"], float(row["val_accuracy"])) == ("2", 0.6)
+    assert "runs/a: the same settings and seed as runs/b" in result.err
+
+
 def test_other_data_is_ranked_apart_and_damage_is_named(grid, train, cli):
     train("data.limit=300", name="sweep/more")
     shutil.copytree(grid[0].folder, "sweep/damaged")

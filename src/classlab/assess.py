@@ -8,12 +8,13 @@ import torch
 
 from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
-from classlab.data.photos.listing import list_folder
+from classlab.data.photos.listing import Photo, list_folder
 from classlab.data.photos.store import content_digest
 from classlab.data.photos.table import list_table
 from classlab.display import SPLIT_TITLES
 from classlab.errors import ClasslabError, did_you_mean
 from classlab.hardware import Hardware
+from classlab.lineage import Lineage
 from classlab.predictor import Predictor
 from classlab.run import Run
 from classlab.terminal import progress, warn
@@ -34,9 +35,10 @@ def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) 
     run = Run(folder)
     if not run.config_path.exists():
         raise ClasslabError(f"{folder} holds no run, so the model's test set is unknown. Add --data DIR.")
-    recipe, summary = run.recipe(), run.summary()
+    recipe, summary = run.local_recipe(), run.summary()
     require_trusted("data", recipe.data, config_dirs)
-    data = load_data(recipe, run.file_splits())
+    size = max(predictor.model.preprocessing.stored_shape[:2])
+    data = load_data(recipe, size, run.file_splits(), only_earlier=True)
     name, split = list(data.splits.items())[-1]
     if name == "train":
         raise ClasslabError("This run held out no images. Add --data DIR.")
@@ -51,8 +53,7 @@ def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) 
 
 def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessment:
     """On a folder or table. Of one that is already split, only the most held-out part counts."""
-    columns = dict.fromkeys(("path", "label", "split"))
-    photos = list_table(location, columns) if location.is_file() else list_folder(location)
+    photos = _list_table(location, Run(folder)) if location.is_file() else list_folder(location)
     present = {photo.split for photo in photos if not photo.problem}
     part = next((split for split in ("test", "val") if split in present), None)
     for photo in photos:
@@ -63,7 +64,7 @@ def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessme
     if unknown := sorted({photo.label for photo in photos} - index.keys()):
         raise ClasslabError(f"The model has no class {unknown[0]}. {did_you_mean(unknown[0], index)}")
 
-    trained_on = {content for content, split in Run(folder).file_splits().items() if split == "train"}
+    trained_on = {content for content, split in Lineage.of(str(folder)).file_splits().items() if split == "train"}
     rows, labels, seen = [], [], 0
     with progress("Evaluating", len(photos)) as advance:
         for photo, (_, result) in zip(photos, predictor.logits(photo.path for photo in photos), strict=True):
@@ -81,3 +82,11 @@ def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessme
     caveats += [f"{seen:,} images that the model trained on"] * bool(seen)
     description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
     return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats)
+
+
+def _list_table(table: Path, run: Run) -> list[Photo]:
+    """The run's own table is read as the run read it."""
+    data = run.recipe().data if run.config_path.exists() else None
+    settings = data.arguments if data and data.path == str(table.resolve()) else {}
+    columns = {role: settings.get(f"{role}_column") for role in ("path", "label", "split")}
+    return list_table(table, columns, settings.get("encoding"))

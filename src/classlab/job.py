@@ -17,7 +17,7 @@ from classlab.description import describe
 from classlab.errors import ClasslabError, explain
 from classlab.files import write_json
 from classlab.hardware import Hardware, default_threads, threads
-from classlab.models.build import STATISTICS_IMAGES, build_classifier
+from classlab.models.build import STATISTICS_IMAGES, build_classifier, stored_size
 from classlab.models.classifier import Classifier, is_unsure
 from classlab.models.store import load_model, save_model
 from classlab.provenance import Launch, git_commit, versions
@@ -75,7 +75,8 @@ class Job:
     def execute(self) -> None:
         try:
             self._begin()
-            data = load_data(self.recipe, self.run.file_splits())
+            earlier = self.run.file_splits() if self.run.checkpoint_path.exists() else None
+            data = load_data(self.recipe, stored_size(self.recipe), earlier)
             model = build_classifier(self.recipe, data).to(self.hardware.device)
             self._fit(model, data)
             self._conclude(data)
@@ -100,6 +101,7 @@ class Job:
         with self.stop.held():
             if not self.run.checkpoint_path.exists():
                 self.run.write_recipe(self.recipe)
+                self.run.files_path.unlink(missing_ok=True)  # an earlier attempt's, perhaps with other splits
             first = {
                 "id": secrets.token_hex(6),
                 "name": self.launch.name or self.run.folder.resolve().name,

@@ -1,6 +1,7 @@
 """A run's folder. Everything after training reads only this."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,6 +82,12 @@ class Run:
         loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
         with _readable(self.config_path):
             return Recipe.parse(yaml.load(self.config_path.read_bytes(), loader))
+
+    def local_recipe(self) -> Recipe:
+        """The recipe, with public data looked for where this machine keeps it."""
+        config = self.recipe().to_dict()
+        config["data"]["root"] = os.environ.get("CLASSLAB_DATA", config["data"]["root"])
+        return Recipe.parse(config)
 
     def write_recipe(self, recipe: Recipe) -> None:
         write_text(self.config_path, yaml.safe_dump(recipe.to_dict(), sort_keys=False, allow_unicode=True))

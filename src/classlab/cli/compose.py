@@ -1,7 +1,6 @@
 """From overrides on the command line to a checked recipe, through Hydra."""
 
 import argparse
-import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
@@ -86,16 +85,24 @@ def refuse_overruled_groups(overrides: Sequence[str], config_dirs: Sequence[Path
     """An experiment's own settings are merged last, and would silently undo `augment=none` or `strategy=frozen`."""
     typed = {key: value for key, _, value in (item.partition("=") for item in overrides)}
     for name in typed.get("experiment", "").split(","):
-        for path in filter(Path.is_file, (folder / "experiment" / f"{name}.yaml" for folder in (CONF, *config_dirs))):
-            settings = yaml.safe_load(path.read_bytes()) or {}
+        for settings in _experiment_files(name, config_dirs):
             for group in {"augment", "strategy"} & typed.keys() & settings.keys():
                 keys = ", ".join(f"{group}.{key}" for key in settings[group])
                 raise ClasslabError(f"experiment={name} would overrule {group}={typed[group]}. Set {keys} instead.")
 
 
+def _experiment_files(name: str, config_dirs: Sequence[Path]) -> Iterator[dict[str, Any]]:
+    """An experiment's settings, and those of the experiments that it builds on."""
+    for path in filter(Path.is_file, (folder / "experiment" / f"{name}.yaml" for folder in (CONF, *config_dirs))):
+        yield (settings := yaml.safe_load(path.read_bytes()) or {})
+        for base in settings.get("defaults", []):
+            if isinstance(base, str) and base != name:
+                yield from _experiment_files(base, config_dirs)
+
+
 def resumed_recipe(run: Run, overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> Recipe:
     """The stored recipe with what the user has typed now on top, so that a change is noticed, not ignored."""
-    stored = run.recipe()
+    stored = run.local_recipe()
     for name, component in stored.components().items():
         require_trusted(name, component, config_dirs)
     with plain_errors(overrides, config_dirs):
@@ -103,7 +110,6 @@ def resumed_recipe(run: Run, overrides: Sequence[str], config_dirs: Sequence[Pat
     if {override.key_or_group for override in typed} & (set(GROUPS) - {"logger"}):
         return to_recipe(compose_config(overrides, config_dirs))  # a whole command, with resume= added
     config: dict[str, Any] = stored.to_dict()
-    config["data"]["root"] = os.environ.get("CLASSLAB_DATA", stored.data.root)
     for override in typed:
         key = override.key_or_group
         section, _, name = key.rpartition(".")

@@ -41,11 +41,11 @@ def _inspect(recipe: Recipe, run: Run, command: str) -> None:
     from classlab.data.load import load_data
     from classlab.description import describe
     from classlab.hardware import Hardware
-    from classlab.models.build import build_classifier
+    from classlab.models.build import build_classifier, stored_size
     from classlab.report.exhibits import setup_exhibits
     from classlab.report.page import write_page
 
-    data = load_data(recipe)
+    data = load_data(recipe, stored_size(recipe))
     model = build_classifier(recipe, data)
     about = describe(recipe, model, data, Hardware.choose(recipe.trainer.device, recipe.trainer.precision))
     exhibits = setup_exhibits(model, data, recipe, statistics_images=None)

@@ -18,16 +18,23 @@ from classlab.models.classifier import Classifier, Preprocessing, build_network
 from classlab.models.store import StoredModel, Weights, is_ours, model_file, read_model
 from classlab.models.whitening import whiten
 from classlab.recipe import Recipe
+from classlab.terminal import warn
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 STATISTICS_IMAGES = 5000  # enough for a mean and deviation to two or three digits
 WHITENING_PIXELS = 2**20
 
 
+def stored_size(recipe: Recipe) -> int:
+    """The side to keep photos at, which must not be below what the network will see."""
+    earlier = _earlier_model(recipe)
+    return max(recipe.model.max_size, earlier.preprocessing.size if earlier else 0)
+
+
 def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
     config = recipe.model
     file = model_file(config.weights) if config.weights else None
-    earlier = read_model(file) if file and is_ours(file) else None
+    earlier = _earlier_model(recipe)
     foreign = str(file) if file and not earlier else None
     height, width, channels = data.train.store.shape[1:]
     size = recipe.data.image_size or min(max(height, width, config.min_size), config.max_size)
@@ -63,12 +70,29 @@ def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
         if earlier:
             new_head = {} if earlier.classes == data.classes else model.head.state_dict(prefix="head.")
             model.load_state_dict(earlier.weights | new_head)
+            _warn_of_changes(earlier, model)
         elif file and not config.takes("weights"):
             weights = _read_foreign(file)
             model.backbone.load_state_dict({name: weights[name] for name in model.backbone.state_dict()})
     if recipe.trainer.start_scale < 1:
         _require_any_size(model, round(size * recipe.trainer.start_scale))
     return model
+
+
+def _earlier_model(recipe: Recipe) -> StoredModel | None:
+    file = model_file(recipe.model.weights) if recipe.model.weights else None
+    return read_model(file) if file and is_ours(file) else None
+
+
+def _warn_of_changes(earlier: StoredModel, model: Classifier) -> None:
+    """Weights may fit a network that computes something else with them."""
+    before, now = (
+        {f"model.{key}": value for key, value in each.architecture.arguments.items()}
+        | {"data.interpolation": each.preprocessing.interpolation, "data.eval_crop": each.preprocessing.eval_crop}
+        for each in (earlier, model)
+    )
+    if changed := [f"{key}={value}" for key, value in before.items() if now.get(key) != value]:
+        warn(f"The starting weights were trained with other settings. To keep them, add: {' '.join(changed)}")
 
 
 @torch.no_grad()

@@ -59,7 +59,7 @@ class Ranking:
 @dataclass(frozen=True)
 class Comparison:
     rankings: list[Ranking]
-    problems: list[str]  # a line for each run that has no result
+    problems: list[str]  # a line for each run that is left out
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:
@@ -78,18 +78,27 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
 
 
 def compare(runs: Iterable[Run]) -> Comparison:
-    by_data, problems = defaultdict(list), []
+    outcomes, by_data, problems = [], defaultdict(list), []
     for run in runs:
         try:
-            outcome = Outcome(run, run.recipe().settings(), run.summary(), run.status())
+            outcomes.append(Outcome(run, run.recipe().settings(), run.summary(), run.status()))
         except ClasslabError as error:
             problems.append(str(error))
-            continue
+    latest = {_trial(outcome): outcome.run for outcome in outcomes if outcome.status == "finished"}
+    for outcome in outcomes:
         if outcome.status != "finished":
-            problems.append(f"{run.folder}: {outcome.status}. {outcome.summary.get('error') or ''}".strip())
+            problems.append(f"{outcome.run.folder}: {outcome.status}. {outcome.summary.get('error') or ''}".strip())
+        elif (repeat := latest[_trial(outcome)]) is not outcome.run:
+            problems.append(f"{outcome.run.folder}: the same settings and seed as {repeat.folder}.")
+            continue
         if "data" in outcome.summary:
             by_data[str(outcome.summary["data"]["fingerprints"])].append(outcome)
-    return Comparison([_rank(outcomes) for outcomes in by_data.values()], problems)
+    return Comparison([_rank(same_data) for same_data in by_data.values()], problems)
+
+
+def _trial(outcome: Outcome) -> str:
+    """What two runs share if one only repeats the other, and would make the seeds' deviation look small."""
+    return str([sorted((outcome.settings | {"data.path": None}).items()), outcome.summary["data"]["fingerprints"]])
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[dict[str, str]]:

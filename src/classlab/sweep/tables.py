@@ -44,7 +44,7 @@ def show(comparison: Comparison) -> None:
     if len(comparison.rankings) > 1:
         say("Note", "Runs on different data or splits are ranked apart.")
     for problem in comparison.problems:
-        say("No result", problem, "red")
+        say("Left out", problem, "red")
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -83,7 +83,8 @@ def as_latex(comparison: Comparison) -> str:
 
 
 def _costs(entry: Entry) -> list[str]:
-    return [_number(entry.mean("seconds", "total"), ".1f"), str(len(entry.outcomes) - len(entry.finished))]
+    failed = sum(outcome.status == "failed" for outcome in entry.outcomes)
+    return [_number(entry.mean("seconds", "total"), ".1f"), str(failed)]
 
 
 def _accuracy(entry: Entry, split: str) -> str:

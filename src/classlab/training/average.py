@@ -21,7 +21,7 @@ class Average:
 
     def update(self, step: int) -> None:
         if self.live:
-            share = 1 / min(step + 1, self.steps)  # a plain mean at first, so the random start leaves no trace
+            share = 1 / min(step + 1, self.steps)  # a plain mean at first, or the random start would outweigh the steps
             torch._foreach_lerp_(list(self.weights.values()), list(self.live.values()), share)
 
     @contextmanager

@@ -59,7 +59,12 @@ def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Spli
     architecture = model.architecture
     key = [
         [architecture.target, architecture.name, architecture.arguments, weights_digest(model.backbone)],
-        [model.preprocessing.model_dump(), split.fingerprint, hardware.precision, hardware.device.type],
+        [
+            model.preprocessing.model_dump(exclude={"views"}),
+            split.fingerprint,
+            hardware.precision,
+            hardware.device.type,
+        ],
     ]
     features = cached_array("features", key, lambda: (batch.cpu().numpy() for batch in compute()))
     return Split.whole(features.array, split.labels.cpu(), features.checksum)

@@ -19,9 +19,14 @@ TINY_CLASS, LOPSIDED, NAMED = 10, 5, 5
 
 
 def folder(
-    path: str, size: int, val_fraction: float | None, earlier: dict[str, str], test_fraction: Share | None = None
+    path: str,
+    size: int,
+    val_fraction: float | None,
+    earlier: dict[str, str],
+    only_earlier: bool,
+    test_fraction: Share | None = None,
 ) -> Dataset:
-    return _dataset(list_folder(Path(path)), Path(path), size, val_fraction, test_fraction, earlier)
+    return _dataset(list_folder(Path(path)), Path(path), size, val_fraction, test_fraction, earlier, only_earlier)
 
 
 def csv(
@@ -29,6 +34,7 @@ def csv(
     size: int,
     val_fraction: float | None,
     earlier: dict[str, str],
+    only_earlier: bool,
     test_fraction: Share | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
@@ -38,7 +44,7 @@ def csv(
     from classlab.data.photos.table import list_table
 
     photos = list_table(Path(path), {"path": path_column, "label": label_column, "split": split_column}, encoding)
-    return _dataset(photos, Path(path), size, val_fraction, test_fraction, earlier)
+    return _dataset(photos, Path(path), size, val_fraction, test_fraction, earlier, only_earlier)
 
 
 def _dataset(
@@ -48,6 +54,7 @@ def _dataset(
     val_fraction: float | None,
     test_fraction: float | None,
     earlier: dict[str, str],
+    only_earlier: bool,
 ) -> Dataset:
     def usable() -> list[Photo]:
         return [photo for photo in photos if not photo.problem]
@@ -60,6 +67,11 @@ def _dataset(
             "A folder needs one subfolder for each class; a table's paths are relative to the table."
         )
     fractions = _fractions({photo.split for photo in usable()}, val_fraction, test_fraction, location)
+    for photo in usable():
+        if only_earlier and photo.content not in earlier:
+            photo.problem = "not part of the run"
+        elif photo.split in ("val", "test") and earlier.get(photo.content) == "train":
+            photo.problem = "trained on before"
     drop_identical(usable(), store)
     hold_out([photo for photo in usable() if photo.split in (None, "train")], fractions, location, earlier)
     drop_leaks(usable(), store)
@@ -106,13 +118,18 @@ def _split(photos: list[Photo], store: Store, classes: list[str]) -> Split:
 
 
 def _file_notices(photos: list[Photo], location: Path) -> list[str]:
+    titles = {
+        "a copy": "Copies",
+        "one picture": "Files with conflicting labels",
+        "trained on": "Held-out files that the starting weights know",
+        "": "Unusable files",
+    }
     kinds = defaultdict(list)
     base = f"{location if location.is_dir() else location.parent}/"
     for photo in photos:
         if photo.problem:
-            kind = next((kind for kind in ("a copy", "one picture") if photo.problem.startswith(kind)), "")
+            kind = next(filter(photo.problem.startswith, titles))
             kinds[kind].append(f"{photo.path} ({photo.problem})".replace(base, ""))
-    titles = {"a copy": "Copies", "one picture": "Files with conflicting labels", "": "Unusable files"}
     return [f"{titles[kind]} left out, {len(found)} of {len(photos)}: {_some(found)}" for kind, found in kinds.items()]
 
 

@@ -8,7 +8,7 @@ from classlab.models.kernels import fourier, linear, winograd
 
 
 def use_fast_kernels(network: nn.Module) -> None:
-    """Switch the layers, on the kinds of processor where each method was measured to gain."""
+    """Switch the layers, by instruction set. The gains were measured on AMD processors."""
     vectors, flags = torch.backends.cpu.get_cpu_capability(), cpu_flags()
     for layer in network.modules():
         if type(layer) is nn.Linear and vectors == "AVX512":
