@@ -177,6 +177,21 @@ def test_predict_does_not_overwrite_the_training_table(train, cli):
     assert Path("labels.csv").read_text() == text
 
 
+@pytest.mark.parametrize("name", ["mine.csv", "mine.json"])
+def test_predict_replaces_only_predictions(train, cli, name):
+    command = ["predict", train(), write_photos("photos", count=1), f"--output={name}"]
+    cli(*command)
+    cli(*command, "--top-k=2")
+    Path(name).write_text(text := "path,label\na.jpg,cat\n")
+    assert "other than predictions" in cli(*command, code=1).err and Path(name).read_text() == text
+
+
+def test_a_given_validation_split_is_not_dropped_silently():
+    write_photos("photos/train")
+    write_photos("photos/val", count=3, first=20)
+    assert "6 validation images are not used" in load("data.val_fraction=0").notices[-1]
+
+
 def test_splits_are_stratified_and_keep_their_photos(cold_cache):
     write_photos("photos", count=40)
     before = fates(data := load())

@@ -75,6 +75,11 @@ def test_failures_are_listed_and_each_job_is_its_own_wandb_run():
     assert {run.summary()["group"] for run in runs()} == {"sweep"}
 
 
+def test_jobs_keep_to_omp_num_threads():
+    assert finish(sweep(*SMALL, "seed=0"))[0] == 0  # alone, it could have every core
+    assert [run.summary()["hardware"]["threads"] for run in runs()] == [1]
+
+
 def test_one_bad_config_stops_the_sweep_before_it_starts():
     code, output = finish(sweep(*SMALL, "strategy=full,frozen"))
     assert code == 1 and "random weights" in output and not runs()

@@ -35,7 +35,7 @@ def _check_combinations(recipe: Recipe) -> None:
         "trainer.keep=loss chooses on validation images. Set data.val_fraction above 0.": (
             trainer.keep == "loss" and data.val_fraction == 0
         ),
-        "augment.alternate_flips mirrors half of the images. Set augment.hflip=0.5.": (
+        "augment.alternate_flips mirrors half of the images. Set it to false, or augment.hflip=0.5.": (
             recipe.augment.alternate_flips and recipe.augment.hflip != 0.5
         ),
         f"model.whiten would overwrite the pretrained first layer of {recipe.model.name}. Set model.whiten=false.": (
@@ -44,7 +44,7 @@ def _check_combinations(recipe: Recipe) -> None:
         "trainer.start_scale applies while the backbone trains, and here it never does. Leave it out.": (
             trainer.start_scale < 1 and strategy.head_share == 1
         ),
-        "Some images would never be seen. Raise trainer.focus or trainer.epochs, or use data.limit.": (
+        "Some images would never be seen. Raise trainer.epochs, or set trainer.focus=1.": (
             trainer.focus * trainer.epochs < 1
         ),
         "model.min_size is above model.max_size. Change one, or set data.image_size.": (

@@ -40,10 +40,10 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
     ]
     if changes:
         named = "; ".join(changes[:4]) + " and more" * (len(changes) > 4)
-        raise ClasslabError(
-            f"{run.folder} holds a run with another recipe: {named}.\n"
-            "Leave the change out to continue it, or start a new run in another folder."
-        )
+        remedy = "Leave the change out to continue it, or start a new run in another folder."
+        if summary.get("status") == "finished":
+            remedy = f"It has finished. Start a run in another folder; model.weights={run.folder} builds on this one."
+        raise ClasslabError(f"{run.folder} holds a run with another recipe: {named}.\n{remedy}")
 
 
 def load_state(run: Run, origin: dict[str, str]) -> State:

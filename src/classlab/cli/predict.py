@@ -19,6 +19,8 @@ from classlab.terminal import progress, say, warn
 if TYPE_CHECKING:
     from classlab.predictor import Prediction
 
+OPENINGS = (b"path,label,confidence", b'[\n{"path": ')  # of the files that are written here
+
 
 def main(arguments: list[str]) -> None:
     parser = model_parser("predict", "Label images. Exits with 1, after doing the rest, if any file is unreadable.")
@@ -33,9 +35,7 @@ def main(arguments: list[str]) -> None:
         raise ClasslabError(f"There is no file or folder {missing[0]}. Check the path.")
     if options.output:
         prepare_output(options.output, (".csv", ".json"))
-        run = Run(options.run if options.run.is_dir() else options.run.parent)
-        if run.summary() and run.recipe().data.path == str(options.output.resolve()):
-            raise ClasslabError(f"{options.output} holds the labels that this run trained on. Choose another --output.")
+        _require_replaceable(options.output, Run(options.run if options.run.is_dir() else options.run.parent))
     from classlab.predictor import Predictor
 
     predictor = Predictor(options.run, options.device, options.config_dir)
@@ -62,6 +62,14 @@ def main(arguments: list[str]) -> None:
     if counts["unreadable"]:
         warn(f"{counts['unreadable']:,} of {counts.total():,} files could not be read.")
         sys.exit(1)
+
+
+def _require_replaceable(output: Path, run: Run) -> None:
+    """Earlier predictions may be overwritten, but never someone's labels."""
+    if run.summary() and run.recipe().data.path == str(output.resolve()):
+        raise ClasslabError(f"{output} holds the labels that this run trained on. Choose another --output.")
+    if output.is_file() and (content := output.read_bytes()) and not content.startswith(OPENINGS):
+        raise ClasslabError(f"{output} holds something other than predictions. Delete it, or choose another --output.")
 
 
 def _save(predictions: Iterator["Prediction"], path: Path) -> None:

@@ -31,6 +31,10 @@ def load_data(
     train = data.train.limited(config.limit)
     if len(train) < len(data.train):
         subsets.append(f"{len(train):,} of {len(data.train):,} training images")
+    if data.val and config.val_fraction == 0:
+        notices.append(
+            f"The data's {len(data.val):,} validation images are not used. To use them, set data.val_fraction=null."
+        )
     data = _with_validation(replace(data, train=train), config)
     if kept := sum(file.get("split", "") == inherited.get(file["content"]) for file in data.files):
         notices.append(
@@ -74,7 +78,7 @@ def _with_validation(data: Dataset, config: Data) -> Dataset:
         return data
     if data.val:
         if config.val_fraction is not None:
-            raise ClasslabError(f"{config.name} has its own validation split. Leave data.val_fraction out.")
+            raise ClasslabError(f"{config.name} has its own validation split. Set data.val_fraction=null.")
         return data
     source: Split | None = getattr(data, config.val_from)
     if source is None:

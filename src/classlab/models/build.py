@@ -143,5 +143,5 @@ def _fitting(file: Path | None, recipe: Recipe) -> Iterator[None]:
         raise ClasslabError(
             f"{file} does not hold plain weights that fit {recipe.model.name} "
             f"({misfit[0] if misfit else first_line(error)}). "
-            "Choose the model, widths and data.image_size that it was made with."
+            "Choose the model and data.image_size that it was made with; a run's config.yaml has them."
         ) from error

@@ -131,9 +131,11 @@ def _work(job: SweepJob, slot: Slot) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu  # read when CUDA is first used, which is still to come
     import torch
 
+    from classlab.hardware import default_threads
     from classlab.job import train
 
-    torch.set_num_threads(slot.threads)
+    most = default_threads()
+    torch.set_num_threads(min(slot.threads, most))
     reuse_freed_memory()
     gc.freeze()  # or the collector would walk, and so copy, all that the imports made
     threading.Thread(target=_stop_with_parent, daemon=True).start()
@@ -142,7 +144,7 @@ def _work(job: SweepJob, slot: Slot) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        train(job.recipe, job.folder, job.launch, feature_threads=None if slot.gpu else usable_cores())
+        train(job.recipe, job.folder, job.launch, feature_threads=None if slot.gpu else most)
     except Interrupted as interruption:
         sys.exit(128 + interruption.number)
     except ClasslabError as error:

@@ -98,7 +98,7 @@ def _fractions(given: set[str | None], val: float | None, test: float | None, lo
     """The shares of the training images to hold out."""
     for split, fraction in (("val", val), ("test", test)):
         if fraction and split in given:
-            raise ClasslabError(f"{location} has its own {split} split. Leave data.{split}_fraction out.")
+            raise ClasslabError(f"{location} has its own {split} split. Set data.{split}_fraction=null.")
     fractions = {
         "test": test if test is not None else TEST_FRACTION * given.isdisjoint({"val", "test"}),
         "val": val if val is not None else VAL_FRACTION * ("val" not in given),
