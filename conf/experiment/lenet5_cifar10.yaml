@@ -8,6 +8,7 @@ defaults:
   - override /schedule: linear
 
 mark: 0.65
-data: {batch_size: 128, val_fraction: 0.04}
-optimizer: {lr: 0.014, momentum: 0.7, weight_decay: 0}
+data: {batch_size: 256, val_fraction: 0.04}
+optimizer: {lr: 0.14, momentum: 0.8, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.1}
+schedule: {warmup: 0}
 trainer: {epochs: 1}
