@@ -18,7 +18,7 @@ from classlab.hardware import Hardware
 from classlab.models.build import build_classifier
 from classlab.run import Run
 from classlab.training import evaluate
-from classlab.training.muon import Muon
+from classlab.training.muon import Muon, orthogonalize
 from classlab.training.sampler import Sampler
 from classlab.training.stages import batch_sizes, plan_stages
 from classlab.training.step import Stepper
@@ -72,6 +72,19 @@ def test_muon_follows_torchs_on_matrices():
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.02 * (theirs - 1).norm()  # torch iterates in bf16
+
+
+@pytest.mark.parametrize("iterations", [1, 3, 5, 10])
+def test_muon_maps_each_singular_value_by_its_quintic_and_is_stable_in_bf16(iterations):
+    torch.manual_seed(0)
+    for rows, columns, decay in torch.randint(1, 60, (40, 3)).tolist():
+        matrix = torch.randn(rows, 60) * torch.arange(1, 61) ** (-decay / 20) @ torch.randn(60, columns)
+        left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+        values = values / values.norm()
+        for _ in range(iterations):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        torch.testing.assert_close(orthogonalize(matrix.double(), iterations), left * values @ right, atol=1e-4, rtol=0)
+        assert torch.linalg.matrix_norm(orthogonalize(matrix.bfloat16(), iterations).float(), 2) < 1.6
 
 
 def test_the_default_run_passes_80_percent_and_writes_its_folder(cli):

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from classlab.recipe import Share
 
+MOST_JOINED = 3  # any further iteration could blow up the joined ones' rounding errors in bf16
+
 
 class Muon(torch.optim.AdamW):
     """Muon for the groups marked `hidden_matrices`, and AdamW for the head and the biases.
@@ -63,8 +65,13 @@ def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, iterations).T
     matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(iterations):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+    for count in [iterations] if iterations <= MOST_JOINED else [1] * iterations:
+        matrix = _joined_iterations(matrix @ matrix.T, count) @ matrix
     return matrix
+
+
+def _joined_iterations(gram: Tensor, count: int) -> Tensor:
+    """Each iteration multiplies by a polynomial of the small Gram matrix, so their product needs only that."""
+    polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    polynomial.diagonal().add_(3.4445)
+    return polynomial if count == 1 else _joined_iterations(polynomial @ gram @ polynomial, count - 1) @ polynomial

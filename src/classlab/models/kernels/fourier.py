@@ -50,9 +50,9 @@ class Band(NamedTuple):
 def convolve(planes: Tensor, weight: Tensor, padding: int) -> Tensor:
     count, channels, side, _ = planes.shape
     period, out_side = side + padding, side + 2 * padding - 2  # the plane wraps, so one row of zeros pads both edges
-    # Flattening first makes the gradient channels-last too, which BatchNorm needs to be fast.
+    # Flattening first makes the gradients channels-last too, which BatchNorm and the optimizer need to be fast.
     pixels = planes.permute(0, 2, 3, 1).flatten().view(count, side**2, channels).transpose(0, 1).contiguous()
-    taps = weight.permute(2, 3, 1, 0).flatten(0, 1).contiguous()
+    taps = weight.permute(0, 2, 3, 1).flatten().view(len(weight), -1).T.contiguous().view(9, channels, -1)
     if period <= MAX_PERIOD_AT_ONCE:
         pixels = _band(range(period // 2 + 1), side, padding, planes.dtype).convolve(pixels, taps)
     else:
