@@ -60,6 +60,8 @@ def milestone(name, repeats):
 
 def recipes(repeats):
     """The same recipe in every tool."""
+    precision = Hardware.choose().precision
+    tuning = {"precision": "bf16-mixed" if precision == "bf16" else "32-true"}
     jobs = {
         "lenet5": (50_000, 2000, repeats, ["experiment=classic_lenet5"]),
         "simple_cnn": (5000, 1000, repeats, ["experiment=classic_simple_cnn"]),
@@ -76,9 +78,8 @@ def recipes(repeats):
             "tutorial, 2 workers": partial(peer, "tutorial", name, workers=2, **sizes),
             "Lightning": partial(peer, "lightning", name, **sizes),
             "fastai": partial(peer, "fastai", name, **sizes),
+            f"Lightning, channels-last, {precision}": partial(peer, "lightning_tuned", name, **sizes, **tuning),
         }
-        if Hardware.choose().precision == "bf16":
-            contenders["Lightning, bf16, channels-last"] = partial(peer, "lightning_tuned", name, **sizes)
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
         show(f"{name}, one pass over {images:,} images", in_turn(contenders, rounds), by="train_seconds")

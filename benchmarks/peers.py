@@ -125,8 +125,8 @@ def lightning(model, loader, make_optimizer, epochs, precision="32-true"):
     return partial(L.Trainer(max_epochs=epochs, devices=1, precision=precision, **quiet).fit, Module(), loader)
 
 
-def lightning_tuned(model, loader, make_optimizer, epochs):
-    return lightning(model.to(memory_format=torch.channels_last), loader, make_optimizer, epochs, "bf16-mixed")
+def lightning_tuned(model, *arguments, precision):
+    return lightning(model.to(memory_format=torch.channels_last), *arguments, precision)
 
 
 def fastai(model, loader, make_optimizer, epochs):
@@ -134,14 +134,13 @@ def fastai(model, loader, make_optimizer, epochs):
     from fastai.callback.fp16 import MixedPrecision
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner
-    from fastai.optimizer import OptimWrapper
 
     optimizer = make_optimizer(model.parameters())
     learner = Learner(
         DataLoaders(loader, []),
         model,
         loss_func=F.cross_entropy,
-        opt_func=lambda *_, **__: OptimWrapper(opt=optimizer),
+        opt_func=optimizer,
         cbs=[ChannelsLast(), *[MixedPrecision("bf16")] * (DEVICE.type == "cuda")],  # it has none for CPUs
     )
     learner.logger = lambda _: None
@@ -157,7 +156,9 @@ def main():
     for name, default in {"images": 50_000, "test-images": 10_000, "epochs": 1, "workers": 0, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--precision", default="32-true", help="for lightning_tuned")
     options = parser.parse_args()
+    peers["lightning_tuned"] = partial(lightning_tuned, precision=options.precision)
     recipe, file = RECIPES[options.recipe], np.load(options.data)
     torch.manual_seed(options.seed)
     model = recipe.model().to(DEVICE)
