@@ -11,7 +11,8 @@ from torch import Tensor
 
 from classlab.recipe import Share
 
-MOST_JOINED = 3  # any further iteration could blow up the joined ones' rounding errors in bf16
+LINEAR_TERM = 3.4445
+MOST_JOINED = 3  # iterations; joining them on the Gram matrix magnifies its rounding errors
 
 
 class Muon(torch.optim.AdamW):
@@ -65,13 +66,19 @@ def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, iterations).T
     matrix = matrix / (matrix.norm() + 1e-7)
-    for count in [iterations] if iterations <= MOST_JOINED else [1] * iterations:
-        matrix = _joined_iterations(matrix @ matrix.T, count) @ matrix
+    if iterations <= MOST_JOINED and matrix.dtype != torch.bfloat16:
+        return _joined_iterations(matrix @ matrix.T, iterations) @ matrix
+    for _ in range(iterations):
+        matrix = torch.addmm(matrix, _higher_terms(matrix @ matrix.T), matrix, beta=LINEAR_TERM)
     return matrix
 
 
 def _joined_iterations(gram: Tensor, count: int) -> Tensor:
     """Each iteration multiplies by a polynomial of the small Gram matrix, so their product needs only that."""
-    polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-    polynomial.diagonal().add_(3.4445)
+    polynomial = _higher_terms(gram)
+    polynomial.diagonal().add_(LINEAR_TERM)
     return polynomial if count == 1 else _joined_iterations(polynomial @ gram @ polynomial, count - 1) @ polynomial
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
