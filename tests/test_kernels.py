@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from classlab.models.kernels import fourier, use_fast_kernels
+from classlab.models.kernels import fourier, use_fast_kernels, winograd
 
 
 @pytest.fixture
@@ -27,19 +27,48 @@ def output_and_gradients(layer, images, bf16=False):
     return [output, *torch.autograd.grad(output, [images, *layer.parameters()], upstream)]
 
 
-@pytest.mark.parametrize(("count", "side"), [(70, 4), (50, 5), (30, 6), (21, 7), (40, 14), (1, 3)])
-def test_winograd_matches_the_direct_convolution(count, side, switched):
+@pytest.mark.parametrize("tile", winograd.TILES)
+@pytest.mark.parametrize("padding", [0, 1])
+def test_winograd_is_the_convolution_for_any_side_and_batch(tile, padding):
+    torch.manual_seed(tile)
+    for side in range(3 - 2 * padding, 20):
+        direct = nn.Conv2d(4, 5, 3, padding=padding, bias=False)
+        images = torch.randn(int(torch.randint(1, 80, ())), 4, side, side, requires_grad=True)
+        filters = winograd.transform_filters(direct.weight, tile)
+        outputs = winograd.Convolution.apply(images.permute(0, 2, 3, 1), filters, tile, padding), direct(images)
+        upstream = torch.randn_like(outputs[1])
+        ours, theirs = ([each, *torch.autograd.grad(each, [images, direct.weight], upstream)] for each in outputs)
+        for found, expected in zip(ours, theirs, strict=True):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("constant", ["images", "weight"])
+def test_winograd_passes_gradients_to_whichever_wants_them(constant, switched):
+    torch.manual_seed(0)
+    direct = nn.Conv2d(128, 136, 3, bias=False).requires_grad_(constant != "weight")
+    images = torch.randn(80, 128, 12, 12, requires_grad=constant != "images")
+    found, expected = (
+        torch.autograd.grad(layer(images).relu_().square().sum(), layer.weight if constant == "images" else images)[0]
+        for layer in (switched(direct, "AVX2"), direct)
+    )
+    assert 0 < (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(("count", "side"), [(300, 4), (100, 5), (80, 6), (50, 7), (40, 14), (8, 32)])
+def test_a_winograd_layer_matches_the_direct_one(count, side, switched, monkeypatch):
     torch.manual_seed(side)
     direct = nn.Conv2d(128, 136, 3, padding=1)
     fast = switched(direct, "AVX2")
-    assert type(fast) is not nn.Conv2d
     images = torch.randn(count, 128, side, side, requires_grad=True)
-    for found, expected in zip(output_and_gradients(fast, images), output_and_gradients(direct, images), strict=True):
-        assert (found - expected).abs().max() < 2e-5 * expected.abs().max()
+    exact = output_and_gradients(direct, images)
+    assert torch.equal(fast(images[:1, :, :, :3]), direct(images[:1, :, :, :3]))  # oblongs are left alone
+    monkeypatch.delattr(nn.Conv2d, "forward")
+    for found, expected in zip(output_and_gradients(fast, images), exact, strict=True):
+        assert (found - expected).norm() < 5e-5 * expected.norm()
     with torch.no_grad():  # transformed weights are kept between calls, but never past a change
         fast(images)
         fast.load_state_dict({"weight": -direct.weight, "bias": -direct.bias})
-        torch.testing.assert_close(fast(images), -direct(images), atol=1e-4, rtol=0)
+        assert (fast(images) + exact[0]).norm() < 5e-5 * exact[0].norm()
 
 
 @pytest.mark.parametrize(("side", "padding"), [(side, p) for side in range(1, 17) for p in (0, 1) if side + 2 * p > 2])

@@ -14,7 +14,7 @@ def use_fast_kernels(network: nn.Module) -> None:
         if type(layer) is nn.Linear and vectors == "AVX512":
             layer.__class__ = linear.Linear
         elif type(layer) is nn.Conv2d and _is_plain_3x3(layer):
-            if vectors == "AVX2" and winograd.suits(layer):
+            if vectors == "AVX2":
                 layer.__class__ = winograd.Conv2d
             elif "avx512_bf16" in flags and "amx_bf16" not in flags:
                 layer.__class__ = fourier.Conv2d

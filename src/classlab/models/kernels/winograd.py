@@ -1,25 +1,21 @@
-"""Winograd's 3x3 convolution (Lavin and Gray, 2016), as matrix products that autograd can follow.
+"""Winograd's 3x3 convolution (Lavin and Gray, 2016), for fp32 on a CPU.
 
-It takes up to a quarter of the multiplications. PyTorch's CPU kernels do them all, so on wide layers in fp32
-this is up to twice as fast with AVX2, and agrees to about 1e-5. With AVX-512 those kernels win.
+A 7x7 tile takes 81 multiplications for each pair of channels, where sliding the filter takes 441. PyTorch's CPU kernels
+do them all, so with AVX2 this is up to four times as fast. With AVX-512 those kernels win.
 """
 
 from functools import cache
+from itertools import product
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from classlab.models.kernels.precision import eager_cpu_dtype
 
-MIN_CHANNELS = 128  # below this the transforms cost more than they save
-MIN_PIXELS = 256  # in a batch; below this, reading the enlarged weights does
-MIN_PIXELS_TO_LEARN = 1024  # and below this, computing their gradient does
-CHUNK_FLOATS = 2**21  # keeps the intermediate tensors in the processor's cache
-POINTS = (0, 1, -1, 2, -0.5)  # where the polynomials are evaluated, chosen for small rounding errors
-
-
-def suits(layer: nn.Conv2d) -> bool:
-    return layer.padding == (1, 1) and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS
+TILES = range(2, 9)  # rounding errors reach 3e-5, and grow nearly threefold with each further pixel
+CHUNK_TILES = 256  # few enough to stay in the processor's cache, and enough to pay for reading the weights
 
 
 class Conv2d(nn.Conv2d):
@@ -30,67 +26,125 @@ class Conv2d(nn.Conv2d):
         return super().train(mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        min_pixels = MIN_PIXELS_TO_LEARN if self._learns else MIN_PIXELS
-        if eager_cpu_dtype(input) != torch.float32 or not _gains(input, min_pixels):
+        if eager_cpu_dtype(input) != torch.float32 or not (tile := self._best_tile(input)):
             return super().forward(input)
-        side = input.shape[-1]
-        tile = 3 if side % 3 == 0 and side % 4 else 4
-        spread, _, gather = _transforms(tile, side)
-        weights = self._transformed(tile)
-        chunk = max(CHUNK_FLOATS // (len(spread) ** 2 * self.in_channels), MIN_PIXELS_TO_LEARN // side**2)
-        parts = [_convolve(part, weights, spread, gather, tile) for part in input.permute(0, 2, 3, 1).split(chunk)]
-        output = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return (output if self.bias is None else output + self.bias).permute(0, 3, 1, 2)
+        output: Tensor = Convolution.apply(input.permute(0, 2, 3, 1), self._transformed(tile), tile, self.padding[0])
+        return output if self.bias is None else output.add_(self.bias[:, None, None])
 
     @property
     def _learns(self) -> bool:
         return self.weight.requires_grad and torch.is_grad_enabled()
 
+    def _best_tile(self, input: Tensor) -> int | None:
+        """The cheapest, if it beats sliding the filter. Costs are for a pair of channels, and fitted to timings."""
+        if input.shape[2:] != (input.shape[-1],) * 2:
+            return None
+        count, side = len(input), input.shape[-1] + 2 * int(self.padding[0]) - 2
+        per_tile = 1 + 100 / self.in_channels + 100 / self.out_channels
+        for_weights, sliding = (60, 7.2) if self._learns else (30, 6.3)
+        costs = {tile: (tile + 2) ** 2 * (count * _across(side, tile) ** 2 * per_tile + for_weights) for tile in TILES}
+        best = min(costs, key=costs.__getitem__)
+        return best if costs[best] < sliding * count * side**2 else None
+
     def _transformed(self, tile: int) -> Tensor:
-        """The weights as (points, inputs, outputs)."""
         learns, key = self._learns, (tile, self.weight._version)
         if not learns and self._kept and self._kept[0] == key:
             return self._kept[1]
-        taps = self.weight.permute(2, 3, 0, 1).reshape(9, -1)
-        weights = (_transforms(tile, tile)[1] @ taps).view(-1, self.out_channels, self.in_channels).mT
+        weights = transform_filters(self.weight, tile)
         self._kept = None if learns else (key, weights)
         return weights
 
 
-def _gains(input: Tensor, min_pixels: int) -> bool:
-    count, _, height, width = input.shape
-    return 3 < height == width <= 32 and count * height * width >= min_pixels
+def transform_filters(weight: Tensor, tile: int) -> Tensor:
+    """As (points, outputs, inputs)."""
+    return (_transforms(tile)[1] @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(-1, *weight.shape[:2])
 
 
-def _convolve(images: Tensor, weights: Tensor, spread: Tensor, gather: Tensor, tile: int) -> Tensor:
-    count, side, _, channels = images.shape
-    points, length = tile + 2, len(spread)  # along one axis: in a tile, and in all tiles
-    tiles = length // points
-    values = _along(spread, _along(spread, images.reshape(count, side, -1)).view(-1, side, channels))
-    values = values.view(count, points, tiles, points, -1).permute(1, 3, 0, 2, 4)
-    products = values.reshape(points**2, -1, channels) @ weights
-    products = products.view(points, points, count, tiles, -1).permute(2, 0, 3, 1, 4)
-    rows = _along(gather, products.reshape(count, length, -1))
-    return _along(gather, rows.view(count * side, length, -1)).view(count, side, side, -1)
+class Convolution(torch.autograd.Function):
+    """A few images at a time, there and back. Autograd would keep every chunk's points, and copy to join them."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, weights: Tensor, tile: int, padding: int) -> Tensor:
+        count, side = len(images), images.shape[1] + 2 * padding - 2
+        spread, _, gather = _transforms(tile)
+        output = torch.empty(count, weights.shape[1], side, side, dtype=images.dtype, memory_format=torch.channels_last)
+        chunk = max(1, CHUNK_TILES // _across(side, tile) ** 2)
+        for part, result in zip(images.split(chunk), output.permute(0, 2, 3, 1).split(chunk), strict=True):
+            _to_pixels(_to_points(part, spread, tile, padding), weights.mT, gather, tile, 0, result)
+        ctx.save_for_backward(images, weights)
+        ctx.sizes = tile, padding, chunk
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (images, weights), (tile, padding, chunk) = ctx.saved_tensors, ctx.sizes
+        spread, _, gather = _transforms(tile)
+        to_images = images.new_empty(images.shape) if ctx.needs_input_grad[0] else None
+        to_weights = torch.empty_like(weights) if ctx.needs_input_grad[1] else None
+        for start in range(0, len(images), chunk):
+            rows = slice(start, start + chunk)
+            points = _to_points(upstream[rows].permute(0, 2, 3, 1), gather.T, tile, 0)
+            if to_images is not None:
+                _to_pixels(points, weights, spread.T, tile, padding, to_images[rows])
+            if to_weights is not None:
+                to_weights.baddbmm_(points.mT, _to_points(images[rows], spread, tile, padding), beta=bool(start))
+        return to_images, to_weights, None, None
 
 
-def _along(matrix: Tensor, batch: Tensor) -> Tensor:
-    return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
+def _to_points(images: Tensor, matrix: Tensor, tile: int, padding: int) -> Tensor:
+    """From (images, rows, columns, channels) to (points, tiles, channels)."""
+    size = matrix.shape[1]
+    far = padding + (size - images.shape[1] - 2 * padding) % tile
+    canvas = F.pad(images, (0, 0, padding, far, padding, far)) if far else images
+    return _along_both_axes(matrix, _windows(canvas, size, tile).contiguous()).transpose(0, 1)
+
+
+def _to_pixels(points: Tensor, weights: Tensor, matrix: Tensor, tile: int, padding: int, images: Tensor) -> None:
+    """Mix the channels at each point, and write the transpose of `_to_points` into `images`."""
+    size, (count, side, _, channels) = len(matrix), images.shape
+    length = side + 2 * padding + (size - side - 2 * padding) % tile
+    canvas = images if length == side else images.new_empty(count, length, length, channels)
+    windows = _windows(canvas, size, tile)
+    mixed = points.new_empty(points.shape[1], len(points), channels)
+    torch.bmm(points, weights, out=mixed.transpose(0, 1))
+    values = _along_both_axes(matrix, mixed).view(windows.shape)
+    if size in (tile, length):
+        windows.copy_(values)
+    else:  # the windows overlap, but none of these four parts of them does
+        canvas.zero_()
+        for rows, columns in product((slice(tile), slice(tile, None)), repeat=2):
+            windows[..., rows, columns, :].add_(values[..., rows, columns, :])
+    if canvas is not images:
+        images.copy_(canvas[:, padding : padding + side, padding : padding + side])
+
+
+def _windows(canvas: Tensor, size: int, tile: int) -> Tensor:
+    return canvas.unfold(1, size, tile).unfold(2, size, tile).movedim(3, -1)
+
+
+def _along_both_axes(matrix: Tensor, squares: Tensor) -> Tensor:
+    """A tile at a time, so that each thread keeps to the tiles in its own cache."""
+    (after, before), channels = matrix.shape, squares.shape[-1]
+    for width in (before * channels, channels):
+        squares = squares.view(-1, before, width)
+        squares = torch.bmm(matrix.expand(len(squares), -1, -1), squares)
+    return squares.view(-1, after**2, channels)
+
+
+def _across(side: int, tile: int) -> int:
+    return -(-side // tile)
 
 
 @cache
 @torch.inference_mode(False)
-def _transforms(tile: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The matrices that take a padded row to all its tiles' points, a filter to its points, and points to a row."""
-    points, tiles = tile + 2, -(-side // tile)
+def _transforms(tile: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrices that take a row of a window to its points, a filter to its points, and points to a tile's row."""
+    # Polynomials are evaluated at the tangents of evenly spaced angles, which keeps rounding errors small.
+    angles = torch.arange(tile + 2, dtype=torch.float64)[:, None] * torch.pi / (tile + 2)
 
     def powers(count: int) -> Tensor:
-        finite = torch.tensor(POINTS[: points - 1], dtype=torch.float64)[:, None] ** torch.arange(count)
-        return torch.cat([finite, torch.eye(count, dtype=torch.float64)[-1:]])  # and the point at infinity
+        return angles.sin() ** torch.arange(count) * angles.cos() ** torch.arange(count).flip(0)
 
-    spread, gather = torch.zeros(points, tiles, tiles * tile + 2), torch.zeros(tiles * tile, points, tiles)
-    for number, start in enumerate(range(0, side, tile)):
-        spread[:, number, start : start + points] = powers(points).inverse().T
-        gather[start : start + tile, :, number] = powers(tile).T
-    filters = torch.kron(powers(3), powers(3)).float()
-    return spread.flatten(0, 1)[:, 1 : side + 1].contiguous(), filters, gather[:side].flatten(1)
+    matrices = powers(tile + 2).inverse().T, torch.kron(powers(3), powers(3)), powers(tile).T
+    spread, filters, gather = (matrix.float().contiguous() for matrix in matrices)
+    return spread, filters, gather
