@@ -95,6 +95,8 @@ def test_every_experiment_trains(train, option, monkeypatch):
         ("-m experiment=classic_resnet18_finetune strategy=frozen,full", "would overrule"),
         ("seed=0,1", "Add -m"),
         ("lenet5", "KEY=VALUE"),
+        ("--epochs 3", "Cannot read --epochs. Write settings as KEY=VALUE"),
+        ("-m seed=0,1 --lr=0.1", "Cannot read --lr=0.1"),
         ("seed=(", "KEY=VALUE"),
         ("resume=nowhere", "is not a run"),
     ],

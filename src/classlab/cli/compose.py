@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -54,8 +55,9 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[Path], list[s
     known, rest = parser.parse_known_args(arguments)
     overrides = [item for item in rest if not item.startswith("-") and ("=" in item or item.startswith("~"))]
     flags = [item for item in rest if item not in overrides]
-    if flags and not flags[0].startswith("-"):
-        raise ClasslabError(f"Cannot read {flags[0]}. Write settings as KEY=VALUE, such as model=lenet5.")
+    stray = flags if flags and not flags[0].startswith("-") else get_args_parser().parse_known_args(flags)[1]
+    if stray:
+        raise ClasslabError(f"Cannot read {stray[0]}. Write settings as KEY=VALUE, such as trainer.epochs=3.")
     return overrides, [known.config_dir] if known.config_dir else [], flags
 
 
