@@ -1,4 +1,6 @@
+import itertools
 import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ from helpers import ROOT, SMALL
 
 from classlab import ClasslabError, hub
 from classlab.cli.main import main
+from classlab.training.step import Stepper
 
 
 class Result(NamedTuple):
@@ -68,6 +71,23 @@ def train(cli):
         return Path(name)
 
     return call
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Send this process a real SIGTERM during the given calls of a function, by default the training step."""
+
+    def arrange(*calls, owner=Stepper, name="__call__"):
+        original, counter = getattr(owner, name), itertools.count(1)
+
+        def wrapper(*arguments, **named):
+            if next(counter) in calls:
+                signal.raise_signal(signal.SIGTERM)
+            return original(*arguments, **named)
+
+        monkeypatch.setattr(owner, name, wrapper)
+
+    return arrange
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import pickle
@@ -37,23 +36,6 @@ from classlab.training import trainer
 from classlab.training.step import Stepper
 
 LONG = [*TINY, *QUIET, "strategy=finetune", "trainer.epochs=12", "data.limit=2000", "data.batch_size=16"]
-
-
-@pytest.fixture
-def interrupt(monkeypatch):
-    """Send this process a real SIGTERM during the given calls of a function, by default the training step."""
-
-    def arrange(*calls, owner=Stepper, name="__call__"):
-        original, counter = getattr(owner, name), itertools.count(1)
-
-        def wrapper(*arguments, **named):
-            if next(counter) in calls:
-                signal.raise_signal(signal.SIGTERM)
-            return original(*arguments, **named)
-
-        monkeypatch.setattr(owner, name, wrapper)
-
-    return arrange
 
 
 @pytest.fixture

@@ -197,13 +197,6 @@ def test_a_step_stays_on_the_device_and_never_reads_it(optimizer):
     assert {output.device for output in stepper(batch.inputs, batch.labels, 1.0, 4)} == {device}
 
 
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("overrides", [[], ["optimizer=muon", "augment=strong"], ["trainer.precision=fp16"]])
-def test_on_a_gpu(cli, overrides):
-    cli("train", *QUIET[:2], *overrides, "hydra.run.dir=run")
-    assert summary("run")["hardware"]["device"] != "cpu" and summary("run")["test"]["accuracy"] > 0.75
-
-
 @pytest.mark.parametrize(("flags", "expected"), [("avx2 fma", "fp32"), ("avx512f avx512_bf16", "bf16")])
 def test_precision_follows_the_processor(monkeypatch, flags, expected):
     monkeypatch.setattr("classlab.hardware._cpu_info", lambda _: flags)

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +36,10 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         enabled = self.precision != "fp32"
         return torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled)
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Make a CUDA device the current one, which is the one that seeds and NCCL act on."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     @property
     def name(self) -> str:

@@ -40,7 +40,7 @@ def train(recipe: Recipe, folder: Path, launch: Launch, feature_threads: int | N
     """Train `recipe` in `folder`. Raises `ClasslabError` or `Interrupted`, once the folder says so too."""
     hardware = Hardware.choose(recipe.trainer.device, recipe.trainer.precision)
     hardware = replace(hardware, feature_threads=recipe.trainer.threads or feature_threads)
-    with join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
+    with hardware.selected(), join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
         stack.enter_context(threads(recipe.trainer.threads or default_threads()))
         run = Run(team.leaders(folder))
         console.quiet |= not team.leads

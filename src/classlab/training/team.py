@@ -61,8 +61,6 @@ def join_team(device: torch.device) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield Team()
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     yield Team(dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()  # not after a failure, when it could wait for a rank that is gone
