@@ -9,10 +9,12 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from measure import Measurement, classlab, in_turn, measure, show, sweep, train
 from PIL import Image
 
 from classlab.cli.compose import compose_config, to_recipe
+from classlab.cores import usable_cores
 from classlab.data.load import load_data
 from classlab.files import cache_folder
 from classlab.hardware import Hardware
@@ -20,6 +22,8 @@ from classlab.run import Run
 
 HERE = Path(__file__).parent.resolve()
 MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
+ON_GPU = Hardware.choose().device.type != "cpu"
+WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
 
 
 @cache
@@ -41,7 +45,7 @@ def lenet(_):
     """Time to 65%."""
     ours = {f"lenet5_cifar10, seed {seed}": train("experiment=lenet5_cifar10", f"seed={seed}") for seed in range(3)}
     workers = min(
-        (0, 2), key=lambda count: peer("tutorial", "lenet5", images=12_800, test_images=64, workers=count).train_seconds
+        (0, WORKERS), key=lambda count: peer("tutorial", "lenet5", test_images=64, workers=count).train_seconds
     )
     theirs = peer("tutorial", "lenet5", epochs=20, workers=workers)
     show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
@@ -63,26 +67,50 @@ def recipes(repeats):
     precision = Hardware.choose().precision
     tuning = {"precision": "bf16-mixed" if precision == "bf16" else "32-true"}
     jobs = {
-        "lenet5": (50_000, 2000, repeats, ["experiment=classic_lenet5"]),
-        "simple_cnn": (5000, 1000, repeats, ["experiment=classic_simple_cnn"]),
-        # One long run, since the first two steps of every tool go to claiming memory.
-        "resnet18": (1280, 32, 1, ["experiment=classic_resnet18_finetune", "strategy.head_share=0"]),
+        "lenet5": ["experiment=classic_lenet5"],
+        "simple_cnn": ["experiment=classic_simple_cnn"],
+        "resnet18": ["experiment=classic_resnet18_finetune", "strategy.head_share=0"],
     }
-    for name, (images, tested, rounds, overrides) in jobs.items():
-        sizes = {"images": images, "test_images": tested}
+    # Images, test images and epochs: enough to outweigh the first steps, which claim memory and load kernels.
+    lengths = [(50_000, 2000, 1), (5000, 1000, 1), (1280, 32, 1)]
+    if ON_GPU:
+        lengths = [(50_000, 2000, 10), (50_000, 1000, 2), (50_000, 500, 1)]
+    for (name, overrides), (images, tested, epochs) in zip(jobs.items(), lengths, strict=True):
+        sizes = {"images": images, "test_images": tested, "epochs": epochs}
+        fed = sizes | {"workers": WORKERS * ON_GPU}  # on a CPU, workers take cores from training
         contenders = {
             "classlab": partial(
-                train, *overrides, "trainer.epochs=1", f"data.limit={images}", f"data.test_limit={tested}"
+                train, *overrides, f"trainer.epochs={epochs}", f"data.limit={images}", f"data.test_limit={tested}"
             ),
-            "tutorial, 0 workers": partial(peer, "tutorial", name, **sizes),
-            "tutorial, 2 workers": partial(peer, "tutorial", name, workers=2, **sizes),
-            "Lightning": partial(peer, "lightning", name, **sizes),
-            "fastai": partial(peer, "fastai", name, **sizes),
-            f"Lightning, channels-last, {precision}": partial(peer, "lightning_tuned", name, **sizes, **tuning),
+            **{
+                f"tutorial, {count} workers": partial(peer, "tutorial", name, workers=count, **sizes)
+                for count in {fed["workers"], WORKERS}
+            },
+            "Lightning": partial(peer, "lightning", name, **fed),
+            "fastai": partial(peer, "fastai", name, **fed),
+            f"Lightning, channels-last, {precision}": partial(peer, "lightning_tuned", name, **fed, **tuning),
         }
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
-        show(f"{name}, one pass over {images:,} images", in_turn(contenders, rounds), by="train_seconds")
+        results = in_turn(contenders, 1 if name == "resnet18" else repeats)
+        show(f"{name}, {epochs} x {images:,} images", results, by="train_seconds")
+
+
+def airbench(repeats):
+    """The speedrun beside the package of airbench's authors, which needs CUDA."""
+    if not torch.cuda.is_available():
+        print("\nairbench needs CUDA.")
+        return
+    Path("cifar10").mkdir()
+    for split in ("train", "test"):  # its own cache, so that it too starts warm
+        arrays = {kind: torch.tensor(cifar()[f"{split}_{kind}"]) for kind in ("images", "labels")}
+        torch.save(arrays | {"classes": list(range(10))}, f"cifar10/{split}.pt")
+    seeds = iter(range(repeats))
+    contenders = {
+        "speedrun_cifar10": lambda: train("experiment=speedrun_cifar10", f"seed={next(seeds)}"),
+        "airbench94": partial(measure, HERE / "airbench_peer.py"),
+    }
+    show("94% from random weights", in_turn(contenders, repeats))
 
 
 def sweeps(_):
@@ -90,7 +118,7 @@ def sweeps(_):
     rates, seeds = (0.001, 0.003, 0.01, 0.03), (0, 1, 2)
     grid = ["experiment=classic_lenet5", "trainer.epochs=1", "optimizer.lr=0.001,0.003,0.01,0.03", "seed=0,1,2"]
     ours = {"classlab": sweep(*grid), "classlab, basic launcher": sweep(*grid, "hydra/launcher=basic")}
-    scripts = [peer("tutorial", "lenet5", lr=lr, seed=seed) for lr in rates for seed in seeds]
+    scripts = [peer("tutorial", "lenet5", lr=lr, seed=seed, workers=WORKERS * ON_GPU) for lr in rates for seed in seeds]
     total = Measurement(sum(found.seconds for found in scripts), max(found.gigabytes for found in scripts))
     show("12 LeNet-5 jobs of one epoch", ours | {"tutorial scripts": total})
 
@@ -142,7 +170,7 @@ def photos(_):
         ours.train_seconds = Run(ours.folder).rows()[-1]["seconds"]
         theirs = {
             f"ImageFolder, {count} workers": measure(HERE / "photo_peers.py", "train", model, "photos", count)
-            for count in (0, 2)
+            for count in (0, WORKERS)
         }
         show(f"An epoch of {model} on 160 photos", {"classlab, second epoch": ours} | theirs, by="train_seconds")
         if model == "resnet18":
@@ -188,7 +216,8 @@ def commands(repeats):
 
 
 def main():
-    sections = {each.__name__: each for each in (lenet, recipes, sweeps, heads, compare, photos, files, commands)}
+    plain = (lenet, recipes, airbench, sweeps, heads, compare, photos, files, commands)
+    sections = {each.__name__: each for each in plain}
     sections |= {name: partial(milestone, name) for name in MILESTONES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {' '.join(sections)}; default: all")

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import models, transforms
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+CUDA = DEVICE.type == "cuda"
 HALF = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]
 IMAGENET = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
 
@@ -85,8 +86,9 @@ class Cifar(Dataset):
 def loop(model, batches, optimizer, epochs):
     for _ in range(epochs):
         for images, labels in batches():
+            images, labels = images.to(DEVICE, non_blocking=CUDA), labels.to(DEVICE, non_blocking=CUDA)
             optimizer.zero_grad()
-            F.cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE)).backward()
+            F.cross_entropy(model(images), labels).backward()
             optimizer.step()
 
 
@@ -141,7 +143,7 @@ def fastai(model, loader, make_optimizer, epochs):
         model,
         loss_func=F.cross_entropy,
         opt_func=optimizer,
-        cbs=[ChannelsLast(), *[MixedPrecision("bf16")] * (DEVICE.type == "cuda")],  # it has none for CPUs
+        cbs=[ChannelsLast(), *[MixedPrecision("bf16")] * CUDA],  # it has none for CPUs
     )
     learner.logger = lambda _: None
     return partial(learner.fit, epochs, optimizer.defaults["lr"])
@@ -162,9 +164,8 @@ def main():
     recipe, file = RECIPES[options.recipe], np.load(options.data)
     torch.manual_seed(options.seed)
     model = recipe.model().to(DEVICE)
-    loader = DataLoader(
-        Cifar(file, "train", options.images, recipe.train), recipe.batch, True, num_workers=options.workers
-    )
+    feeding = {"num_workers": options.workers, "pin_memory": CUDA, "persistent_workers": CUDA and options.workers > 0}
+    loader = DataLoader(Cifar(file, "train", options.images, recipe.train), recipe.batch, True, **feeding)
     sgd = partial(torch.optim.SGD, lr=options.lr or recipe.lr, momentum=0.9, weight_decay=recipe.weight_decay)
     fit = peers[options.peer](model, loader, sgd, options.epochs)
 
