@@ -24,6 +24,7 @@ HERE = Path(__file__).parent.resolve()
 MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
 ON_GPU = Hardware.choose().device.type != "cpu"
 WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
+USUAL_WORKERS = WORKERS if ON_GPU else 0  # on a CPU, workers take cores from training
 
 
 @cache
@@ -66,25 +67,28 @@ def recipes(repeats):
     """The same recipe in every tool."""
     precision = Hardware.choose().precision
     tuning = {"precision": "bf16-mixed" if precision == "bf16" else "32-true"}
-    jobs = {
+    experiments = {
         "lenet5": ["experiment=classic_lenet5"],
         "simple_cnn": ["experiment=classic_simple_cnn"],
         "resnet18": ["experiment=classic_resnet18_finetune", "strategy.head_share=0"],
     }
-    # Images, test images and epochs: enough to outweigh the first steps, which claim memory and load kernels.
-    lengths = [(50_000, 2000, 1), (5000, 1000, 1), (1280, 32, 1)]
-    if ON_GPU:
-        lengths = [(50_000, 2000, 10), (50_000, 1000, 2), (50_000, 500, 1)]
-    for (name, overrides), (images, tested, epochs) in zip(jobs.items(), lengths, strict=True):
+    # Images, test images, epochs and rounds: enough to outweigh the first steps, which claim memory and load kernels.
+    lengths = {
+        "lenet5": (50_000, 2000, 10 if ON_GPU else 1, repeats),
+        "simple_cnn": (50_000, 1000, 2, repeats) if ON_GPU else (5000, 1000, 1, repeats),
+        "resnet18": (50_000, 500, 1, 1) if ON_GPU else (1280, 32, 1, 1),
+    }
+    for name, overrides in experiments.items():
+        images, tested, epochs, rounds = lengths[name]
         sizes = {"images": images, "test_images": tested, "epochs": epochs}
-        fed = sizes | {"workers": WORKERS * ON_GPU}  # on a CPU, workers take cores from training
+        fed = sizes | {"workers": USUAL_WORKERS}
         contenders = {
             "classlab": partial(
                 train, *overrides, f"trainer.epochs={epochs}", f"data.limit={images}", f"data.test_limit={tested}"
             ),
             **{
                 f"tutorial, {count} workers": partial(peer, "tutorial", name, workers=count, **sizes)
-                for count in {fed["workers"], WORKERS}
+                for count in sorted({USUAL_WORKERS, WORKERS})
             },
             "Lightning": partial(peer, "lightning", name, **fed),
             "fastai": partial(peer, "fastai", name, **fed),
@@ -92,8 +96,7 @@ def recipes(repeats):
         }
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
-        results = in_turn(contenders, 1 if name == "resnet18" else repeats)
-        show(f"{name}, {epochs} x {images:,} images", results, by="train_seconds")
+        show(f"{name}, {epochs} x {images:,} images", in_turn(contenders, rounds), by="train_seconds")
 
 
 def airbench(repeats):
@@ -118,7 +121,7 @@ def sweeps(_):
     rates, seeds = (0.001, 0.003, 0.01, 0.03), (0, 1, 2)
     grid = ["experiment=classic_lenet5", "trainer.epochs=1", "optimizer.lr=0.001,0.003,0.01,0.03", "seed=0,1,2"]
     ours = {"classlab": sweep(*grid), "classlab, basic launcher": sweep(*grid, "hydra/launcher=basic")}
-    scripts = [peer("tutorial", "lenet5", lr=lr, seed=seed, workers=WORKERS * ON_GPU) for lr in rates for seed in seeds]
+    scripts = [peer("tutorial", "lenet5", lr=lr, seed=seed, workers=USUAL_WORKERS) for lr in rates for seed in seeds]
     total = Measurement(sum(found.seconds for found in scripts), max(found.gigabytes for found in scripts))
     show("12 LeNet-5 jobs of one epoch", ours | {"tutorial scripts": total})
 
