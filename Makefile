@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 # Overrides for train and the milestones: make train ARGS="model=simple_cnn seed=1"
 ARGS ?=

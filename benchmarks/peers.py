@@ -5,6 +5,8 @@ Usage: python benchmarks/peers.py PEER RECIPE CIFAR_NPZ [--images N] [--test-ima
 
 import argparse
 import json
+import multiprocessing
+import sys
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +23,9 @@ DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.de
 CUDA = DEVICE.type == "cuda"
 HALF = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]
 IMAGENET = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+
+if sys.platform == "linux":  # under Python's default, a loader's workers would import torch again in every epoch
+    multiprocessing.set_start_method("fork")
 
 
 def lenet5(side=5):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CONF, ROOT, recipe, summary
+from helpers import CONF, ROOT, epoch_rows, recipe, summary
 
 from classlab.data.split import Dataset, Split
 from classlab.hardware import Hardware
@@ -63,6 +63,10 @@ def test_every_experiment_trains(train, option, monkeypatch):
         ("+model.widht=1", "Did you mean model.widths?"),
         ("+seeed=1", "Did you mean seed?"),
         ("experiment=speedrun_cifar10 optimizer=sgd", "remove it with '~optimizer.iterations'"),
+        ("optimizer.relative=true", "It belongs to optimizer=muon."),
+        ("optimizer.momentum=0.5", "It belongs to optimizer=muon or optimizer=sgd."),
+        ("model.scale=1", "It belongs to model=speednet."),
+        ("experiment=speedrun_cifar10 model=lenet5", "model.widths=[64, 320, 512] is not valid for LeNet"),
         ("model=speednet model.widths=[]", "at least 1 item"),
         ("epochs=3", "Did you mean trainer.epochs?"),
         ("lr=3", "Did you mean optimizer.lr?"),
@@ -112,6 +116,11 @@ def test_an_argument_that_the_target_has_can_be_added(train):
     assert "amsgrad: true" in (train("+optimizer.amsgrad=true") / "config.yaml").read_text()
 
 
+def test_a_targets_annotations_may_exist_only_for_type_checkers(train):
+    run = train("schedule=constant", "schedule._target_=tiny_models.hinted_schedule", "+schedule.share=0.5")
+    assert epoch_rows(run)[0]["lr"] == recipe().optimizer.lr / 2
+
+
 def test_typed_values_outrank_every_preset():
     chosen = recipe("model=resnet18", "strategy=frozen", "data=mnist", "augment=strong", "trainer.epochs=7")
     assert (chosen.trainer.epochs, chosen.augment.erase) == (7, 0.25)
@@ -153,5 +162,6 @@ def test_an_installed_copy_trains_from_any_folder(tmp_path, through_git):
     shutil.rmtree(source)
     script = "import classlab.__main__ as m; assert '/site/' in m.__file__; m.main()"
     command = [sys.executable, "-c", script, "train", "trainer.dry_run=true", "logger=none", "hydra.run.dir=run"]
-    subprocess.run(command, env=dict(os.environ, PYTHONPATH=str(tmp_path / "site")), check=True)
+    environment = dict(os.environ, PYTHONPATH=str(tmp_path / "site"))
+    assert subprocess.run(command, env=environment, check=True, stderr=subprocess.PIPE).stderr == b""
     assert (tmp_path / "run/report.html").exists() and (tmp_path / "site/hydra_plugins/classlab_launcher.py").exists()

@@ -214,7 +214,7 @@ def test_precision_follows_the_processor(monkeypatch, flags, expected):
     ],
 )
 def test_cores_follow_affinity_and_quota(monkeypatch, files, expected):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(192), raising=False)
+    monkeypatch.setattr("os.process_cpu_count", lambda: 192)
     for name, text in (files | {"membership": "0::/jobs/7\n"}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)

@@ -2,9 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+
+if TYPE_CHECKING:
+    from numbers import Real
 
 
 class TinyNet(nn.Sequential):
@@ -28,3 +32,8 @@ def spying_schedule(epoch, epochs):
     """A constant rate that notes which GPU its process was given."""
     Path(f"device-of-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
     return 1.0
+
+
+def hinted_schedule(epoch: Real, epochs: Real, share: Real):
+    """Its annotations cannot be evaluated."""
+    return share

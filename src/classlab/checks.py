@@ -57,8 +57,7 @@ def _check_combinations(recipe: Recipe) -> None:
 
 
 def _check_arguments(section: str, component: Component, recipe: Recipe) -> None:
-    function = component.function()
-    parameters = inspect.signature(function).parameters
+    function, parameters = component.function(), component.parameters()
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     try:
         hints = typing.get_type_hints(function.__init__ if inspect.isclass(function) else function, include_extras=True)
@@ -66,14 +65,15 @@ def _check_arguments(section: str, component: Component, recipe: Recipe) -> None
         hints = {}
     for name, value in component.arguments.items():
         if name not in parameters and not takes_any:
-            known = dict.fromkeys([*parameters, *type(component).model_fields.keys() - {"target"}])
+            known = dict.fromkeys({*parameters, *type(component).model_fields} - {"target", "params"})
             remedy = f"If an experiment sets it, remove it with '~{section}.{name}'."
             raise ClasslabError(f"{unknown_setting(f'{section}.{name}', recipe.to_dict() | {section: known})} {remedy}")
         try:
             if value is not None:
                 TypeAdapter(hints.get(name, Any), config={"arbitrary_types_allowed": True}).validate_python(value)
         except ValidationError as error:
-            raise ClasslabError(f"{section}.{name}={value} is not valid. {error.errors()[0]['msg']}.") from None
+            owner, reason = component.target.rpartition(".")[2], error.errors()[0]["msg"]
+            raise ClasslabError(f"{section}.{name}={value} is not valid for {owner}. {reason}.") from None
         except PydanticSchemaGenerationError:
             pass  # a type that only the target itself can judge
 

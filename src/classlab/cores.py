@@ -8,7 +8,7 @@ from pathlib import Path
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The smaller of the affinity mask and the cgroup's quota."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits = [os.process_cpu_count() or 1]
     own = Path()
     with suppress(OSError):
         own = Path(membership.read_text().rpartition("0::/")[2].strip())

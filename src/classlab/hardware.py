@@ -23,7 +23,7 @@ class Hardware:
     feature_threads: int | None = None  # more than usual, where other jobs wait for the same features
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+    def choose(cls, device: str = "auto", precision: str = "auto") -> Hardware:
         chosen = choose_device(device)
         if precision == "auto":
             precision = "bf16" if _has_fast_bf16(chosen) else "fp32"

@@ -12,7 +12,7 @@ class Lineage:
     untraced: str | None  # the earliest weights, if they have no run folder
 
     @classmethod
-    def of(cls, weights: str | None) -> "Lineage":
+    def of(cls, weights: str | None) -> Lineage:
         runs: list[Run] = []
         while weights:
             path = Path(weights)

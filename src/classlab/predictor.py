@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +60,7 @@ class Predictor:
         self, sources: Iterable[Path | Image.Image]
     ) -> Iterator[tuple[Path | Image.Image, torch.Tensor | Unreadable]]:
         decoded = in_parallel(lambda source: decode(source, self.model.preprocessing.stored_shape), sources)
-        while batch := list(islice(decoded, inference_batch_size(self.model, self.device))):
+        for batch in batched(decoded, inference_batch_size(self.model, self.device), strict=False):
             readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
             with torch.no_grad():
                 rows = iter(self.model(torch.from_numpy(np.stack(readable)).to(self.device)).cpu() if readable else [])

@@ -3,14 +3,17 @@
 import inspect
 import json
 import pkgutil
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import xxhash
+import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from classlab.errors import ClasslabError, did_you_mean
+from classlab.files import CONF
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -53,15 +56,17 @@ class Component(Section):
                 f"Cannot import _target_ {self.target}: {error}. Check the name, and that PYTHONPATH reaches it."
             ) from error
 
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """The target's annotations may name what only a type checker imports, so they stay unevaluated."""
+        return inspect.signature(self.function(), annotation_format=Format.FORWARDREF).parameters
+
     def takes(self, name: str) -> bool:
-        return name in inspect.signature(self.function()).parameters
+        return name in self.parameters()
 
     def call(self, *positional: Any, **offered: Any) -> Any:
         """Call the target with its arguments, and with those of `offered` that its signature names."""
-        function = self.function()
-        parameters = inspect.signature(function).parameters
-        wanted = {name: value for name, value in offered.items() if name in parameters}
-        return function(*positional, **(wanted | self.arguments))
+        wanted = {name: value for name, value in offered.items() if self.takes(name)}
+        return self.function()(*positional, **(wanted | self.arguments))
 
 
 class Data(Component):
@@ -176,7 +181,7 @@ class Recipe(Section):
     logger: Logger
 
     @classmethod
-    def parse(cls, config: Any) -> "Recipe":
+    def parse(cls, config: Any) -> Recipe:
         try:
             return cls.model_validate(config)
         except ValidationError as error:
@@ -221,7 +226,9 @@ def unknown_setting(key: str, config: Mapping[str, Any]) -> ClasslabError:
     """The error for a mistyped key, with the nearest one that `config` has."""
     section, _, name = key.rpartition(".")
     known = {other for other, _ in flatten(config) if not other.startswith((key, "hydra."))}
-    if elsewhere := sorted(other for other in known if other.endswith(f".{name}")):
+    if section in config and (owners := _options_with(section, name)):
+        hint = f"It belongs to {' or '.join(owners)}."
+    elif elsewhere := sorted(other for other in known if other.endswith(f".{name}")):
         hint = f"Did you mean {' or '.join(elsewhere)}?"
     elif isinstance(config.get(section), Mapping):
         siblings = set(config[section]) - {name, "_target_"}
@@ -230,3 +237,8 @@ def unknown_setting(key: str, config: Mapping[str, Any]) -> ClasslabError:
         sections = {*config, "experiment"} - {key.partition(".")[0], "hydra"}
         hint = did_you_mean(key, known if section else sections)
     return ClasslabError(f"There is no setting {key}. {hint}")
+
+
+def _options_with(group: str, name: str) -> list[str]:
+    options = {path.stem: yaml.safe_load(path.read_bytes()) or {} for path in sorted((CONF / group).glob("*.yaml"))}
+    return [f"{group}={option}" for option, settings in options.items() if name in settings.get(group, settings)]

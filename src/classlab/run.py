@@ -32,7 +32,7 @@ class Run:
     folder: Path
 
     @classmethod
-    def open(cls, folder: str | Path) -> "Run":
+    def open(cls, folder: str | Path) -> Run:
         run = cls(Path(folder).expanduser())
         if not run.config_path.is_file():
             raise ClasslabError(f"{folder} is not a run: it has no config.yaml. Give a folder from outputs/.")

@@ -21,7 +21,7 @@ class Stop:
         self.received: int = 0
         self._held = False
 
-    def __enter__(self) -> "Stop":
+    def __enter__(self) -> Stop:
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
         self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self

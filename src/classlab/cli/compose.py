@@ -48,6 +48,16 @@ OmegaConf.register_new_resolver("job_id", lambda *, _root_: to_recipe(_root_).id
 OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), use_cache=True, replace=True)
 
 
+@contextmanager
+def unchecked_help() -> Iterator[None]:
+    """Hydra 1.3 gives one of its flags a help text that is no string, which argparse refuses from Python 3.14."""
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
+
+
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[Path], list[str]]:
     """Overrides, the user's config folder, and the flags that are Hydra's to handle."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -55,7 +65,8 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[Path], list[s
     known, rest = parser.parse_known_args(arguments)
     overrides = [item for item in rest if not item.startswith("-") and ("=" in item or item.startswith("~"))]
     flags = [item for item in rest if item not in overrides]
-    stray = flags if flags and not flags[0].startswith("-") else get_args_parser().parse_known_args(flags)[1]
+    with unchecked_help():
+        stray = flags if flags and not flags[0].startswith("-") else get_args_parser().parse_known_args(flags)[1]
     if stray:
         raise ClasslabError(f"Cannot read {stray[0]}. Write settings as KEY=VALUE, such as trainer.epochs=3.")
     return overrides, [known.config_dir] if known.config_dir else [], flags

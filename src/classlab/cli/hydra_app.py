@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from classlab.checks import check_recipe
-from classlab.cli.compose import plain_errors, to_recipe
+from classlab.cli.compose import plain_errors, to_recipe, unchecked_help
 from classlab.errors import ClasslabError
 from classlab.files import CONF, write_text
 from classlab.provenance import Launch
@@ -27,7 +27,7 @@ def run_hydra(flags: list[str], overrides: list[str], launch: Launch) -> None:
     sys.argv[1:] = [*overrides, *(f"--config-dir={folder.resolve()}" for folder in launch.config_dirs), *flags]
     sweep = Sweep(launch, overrides)
     try:
-        with plain_errors(overrides, launch.config_dirs):
+        with plain_errors(overrides, launch.config_dirs), unchecked_help():
             hydra.main(str(CONF), "config", version_base="1.3")(sweep.run_job)()
     except KeyboardInterrupt:
         if sweep.jobs:

@@ -1,5 +1,6 @@
 """The `classlab` command. Each subcommand is a module with `main(arguments)`, imported only when called."""
 
+import atexit
 import gc
 import importlib
 import io
@@ -30,8 +31,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         listing = "".join(f"  {name:<12}{purpose}\n" for name, purpose in COMMANDS.items())
         print(f"Usage: classlab COMMAND [ARGUMENTS]\n\n{listing}\nEach command has its own --help.")
         sys.exit(0)
-    # Importing torch makes a million lasting objects; by default the collector would walk them over and over.
-    gc.set_threshold(100_000)
+    _spare_the_collector()
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names, in a locale that lacks their letters
@@ -48,6 +48,15 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             raise
         error_console.print(for_terminal(f"Error: {explain(error)}"), style="red")
         sys.exit(1)
-    finally:
-        gc.freeze()  # and once more at exit
     sys.exit(0)
+
+
+def _spare_the_collector() -> None:
+    """Importing torch makes a million lasting objects. It would walk them over and over, and free them at exit."""
+
+    def leave_them() -> None:
+        gc.freeze()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Triton's bindings would list their objects as leaks
+
+    gc.set_threshold(100_000)
+    atexit.register(leave_them)  # first, so that it runs after the libraries' own handlers

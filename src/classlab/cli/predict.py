@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
     predictor = Predictor(options.run, options.device, options.config_dir)
     counts: Counter[str] = Counter()
 
-    def readable() -> Iterator["Prediction"]:
+    def readable() -> Iterator[Prediction]:
         for prediction in predictor.stream(options.inputs, options.top_k):
             if not prediction.error:
                 counts["labelled"] += 1
@@ -72,7 +72,7 @@ def _require_replaceable(output: Path, run: Run) -> None:
         raise ClasslabError(f"{output} holds something other than predictions. Delete it, or choose another --output.")
 
 
-def _save(predictions: Iterator["Prediction"], path: Path) -> None:
+def _save(predictions: Iterator[Prediction], path: Path) -> None:
     write = _write_csv if path.suffix.lower() == ".csv" else _write_json
     with atomic_file(path) as file, progress("Predicting", None) as advance:
         text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
@@ -80,7 +80,7 @@ def _save(predictions: Iterator["Prediction"], path: Path) -> None:
         text.detach()
 
 
-def _write_csv(predictions: Iterator["Prediction"], file: TextIO) -> None:
+def _write_csv(predictions: Iterator[Prediction], file: TextIO) -> None:
     writer = csv.writer(file)
     for number, prediction in enumerate(predictions):
         if number == 0:
@@ -90,7 +90,7 @@ def _write_csv(predictions: Iterator["Prediction"], file: TextIO) -> None:
         writer.writerow(map(for_spreadsheet, [str(prediction.path), *cells]))
 
 
-def _write_json(predictions: Iterator["Prediction"], file: TextIO) -> None:
+def _write_json(predictions: Iterator[Prediction], file: TextIO) -> None:
     for number, prediction in enumerate(predictions):
         top = [{"label": label, "confidence": round(chance, 6)} for label, chance in prediction.top]
         record = {"path": str(prediction.path), **top[0], "top": top}

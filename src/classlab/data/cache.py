@@ -83,7 +83,7 @@ def _cached(path: Path, write: Callable[[], Any], read: Callable[[Any], Any]) ->
         if (value := read_record(header)) is not None:
             try:
                 return read(value)
-            except (FileNotFoundError, ValueError):
+            except FileNotFoundError, ValueError:
                 _report_damage(path)
         write_record(header, write())
         return read(read_record(header))

@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BytesIO
-from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 import pillow_heif
@@ -18,8 +17,6 @@ from classlab.errors import first_line
 
 Shape = tuple[int, int, int]  # height, width, channels
 Source = Path | BinaryIO | Image.Image
-T = TypeVar("T")
-R = TypeVar("R")
 
 LARGEST_KEPT = 256
 MAX_PIXELS = 500_000_000  # the largest cameras reach 400 million, by joining several exposures
@@ -61,7 +58,7 @@ def decode(source: Source, shape: Shape) -> np.ndarray:
         return np.asarray(shown.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R | Unreadable]]:
+def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R | Unreadable]]:
     """Each item with its result or its reason for having none, in order, from all cores and in bounded memory."""
 
     def attempt(item: T) -> tuple[T, R | Unreadable]:
@@ -70,10 +67,9 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[tupl
         except OSError as error:
             return item, Unreadable(error.strerror or first_line(error))
 
-    cores, remaining = usable_cores(), iter(items)
+    cores = usable_cores()
     with ThreadPoolExecutor(cores) as pool:  # Pillow lets go of the interpreter while it decodes
-        while batch := list(islice(remaining, 32 * cores)):
-            yield from pool.map(attempt, batch)
+        yield from pool.map(attempt, items, buffersize=32 * cores)
 
 
 @contextmanager

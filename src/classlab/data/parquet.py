@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,6 @@ import xxhash
 from classlab.data.decode import Shape, decode, probe
 from classlab.errors import ClasslabError, did_you_mean, first_line
 from classlab.terminal import progress
-
-T = TypeVar("T")
 
 SPLIT_NAMES = {"train": "train", "test": "test", "validation": "val", "valid": "val", "val": "val"}
 
@@ -81,7 +79,7 @@ def pixels(paths: list[Path], shape: Shape) -> Iterator[np.ndarray]:
     return map(np.stack, _map_images(lambda file: decode(file, shape), paths, "Decoding"))
 
 
-def _map_images(function: Callable[[BytesIO], T], paths: list[Path], verb: str) -> Iterator[list[T]]:
+def _map_images[T](function: Callable[[BytesIO], T], paths: list[Path], verb: str) -> Iterator[list[T]]:
     with progress(f"{verb} images", sum(_open(path).metadata.num_rows for path in paths)) as advance:
         for path in paths:
             for cells in _column(path, _image_column(path)):

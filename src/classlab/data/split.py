@@ -21,7 +21,7 @@ class Split:
     fingerprint: str  # of the items, their labels and their order; the same at any stored size
 
     @classmethod
-    def whole(cls, store: Tensor, labels: Tensor, checksum: str | None = None) -> "Split":
+    def whole(cls, store: Tensor, labels: Tensor, checksum: str | None = None) -> Split:
         """Every item of `store`. Give its `checksum` where that is known, to save reading it."""
         labels = labels.long()
         checksum = checksum or digest(store.contiguous().numpy())
@@ -36,11 +36,11 @@ class Split:
     def batches(self, size: int) -> Iterator[Tensor]:
         return map(self.inputs, torch.arange(len(self), device=self.rows.device).split(size))
 
-    def subset(self, positions: Tensor) -> "Split":
+    def subset(self, positions: Tensor) -> Split:
         fingerprint = digest(self.fingerprint, positions.contiguous().numpy())
         return Split(self.store, self.rows[positions], self.labels[positions], fingerprint)
 
-    def divide(self, count: int) -> tuple["Split", "Split"]:
+    def divide(self, count: int) -> tuple[Split, Split]:
         """A stratified `count` items, and the rest. The choice is the same in every run."""
         # RandomState's stream is frozen, so the choice also outlasts library upgrades.
         shuffled = np.random.RandomState(0).permutation(len(self))
@@ -53,10 +53,10 @@ class Split:
         order = torch.from_numpy(shuffled[place.argsort(kind="stable")])
         return self.subset(order[:count].sort().values), self.subset(order[count:].sort().values)
 
-    def limited(self, count: int | None) -> "Split":
+    def limited(self, count: int | None) -> Split:
         return self if count is None or count >= len(self) else self.divide(count)[0]
 
-    def to(self, device: torch.device) -> "Split":
+    def to(self, device: torch.device) -> Split:
         """On `device` if it fits there with room left to train, and otherwise where it is."""
         if device.type == "cpu" or len(self) * self.store[0].nbytes > _free_memory(device) / 4:
             return self

@@ -26,11 +26,11 @@ def setup_exhibits(model: Classifier, data: Dataset, recipe: Recipe, statistics_
     samples = data.train.limited(TILES)
     order = samples.labels.argsort(stable=True)
     images, names = samples.inputs(order), [[data.classes[label]] for label in samples.labels[order].tolist()]
-    galleries = {"samples": list(map(_tile, images, names))}
+    galleries = {"samples": list(map(_tile, images, names, strict=True))}
     if any(stage.augmented for stage in plan_stages(recipe)):
         draws = draw(recipe.augment, len(images), recipe.seed, 0)
         changed = augment(images, draws, recipe.augment, model.preprocessing.size)
-        galleries["augmented"] = list(map(_tile, changed, names))
+        galleries["augmented"] = list(map(_tile, changed, names, strict=True))
     if filters := _filters(model):
         galleries["filters"] = filters
     measured = data.train.limited(statistics_images)

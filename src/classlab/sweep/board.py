@@ -45,7 +45,7 @@ class Board:
         self._shown = ["queued"] * len(jobs)
         self._live = Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
 
-    def __enter__(self) -> "Board":
+    def __enter__(self) -> Board:
         if self._live:
             self._live.start()
         self.update()

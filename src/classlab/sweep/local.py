@@ -103,7 +103,7 @@ def run_jobs(jobs: list[SweepJob], gpus: Sequence[str] | None, jobs_per_gpu: int
                     process = PROCESSES.Process(target=_work, args=(job, slot))
                     try:
                         process.start()
-                    except (EOFError, BrokenPipeError):  # the server was stopped during its imports
+                    except EOFError, BrokenPipeError:  # the server was stopped during its imports
                         raise ClasslabError("Could not start a job's process. Run the sweep again.") from None
                     job.state, job.place, running[process] = "running", str(slot), (job, slot)
                 collect()

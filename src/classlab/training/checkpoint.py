@@ -42,7 +42,7 @@ class State:
             file.write(buffer.getbuffer())
 
     @classmethod
-    def load(cls, path: Path) -> "State":
+    def load(cls, path: Path) -> State:
         try:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch.load checks no checksums

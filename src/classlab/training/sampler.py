@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +68,8 @@ class Sampler:
             if crop:
                 inputs = augment(inputs, draws[positions], self.recipe.augment, crop)
             lengths = list(map(len, group))
-            yield from list(map(Batch, group, inputs.split(lengths), labels[positions].split(lengths)))[skipped:]
+            batches = map(Batch, group, inputs.split(lengths), labels[positions].split(lengths), strict=True)
+            yield from islice(batches, skipped, None)
             skipped = 0
 
     def note(self, positions: Tensor, logits: Tensor, labels: Tensor) -> None:

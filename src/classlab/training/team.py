@@ -4,13 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Team:
         dist.all_reduce(values, dist.ReduceOp.MAX)
         return values.tolist()
 
-    def leaders(self, value: T) -> T:
+    def leaders[T](self, value: T) -> T:
         """The leader's `value`."""
         box: list[Any] = [value]
         if self.size > 1:

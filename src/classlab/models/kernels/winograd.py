@@ -21,7 +21,7 @@ CHUNK_TILES = 256  # few enough to stay in the processor's cache, and enough to 
 class Conv2d(nn.Conv2d):
     _kept: tuple[tuple[int, int], Tensor] | None = None  # the transformed weights, while they do not learn
 
-    def train(self, mode: bool = True) -> "Conv2d":
+    def train(self, mode: bool = True) -> Conv2d:
         self._kept = None
         return super().train(mode)
 
