@@ -61,6 +61,13 @@ def test_all_ranks_exit_when_one_stops_and_the_run_resumes_exactly():
     assert_same_run("whole", "run")
 
 
+def test_more_ranks_resume_an_epoch_that_is_a_step_shorter_for_them(cli, interrupt):
+    interrupt(10)
+    cli("train", *PLAIN, "data.limit=228", "logger=none", "hydra.run.dir=run", code=143)  # nine batches and 3 images
+    code, output = finish(torchrun(2, TINY[0], "resume=run"))
+    assert code == 0 and [row["step"] for row in epoch_rows("run")] == [9, 18, 27, 36], output
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
 def test_a_compiled_runs_weights_load_into_a_plain_model():
     overrides = [*TINY, *QUIET, "trainer.compile=true", "trainer.dry_run=true", "strategy=frozen", "augment=flip"]

@@ -47,6 +47,7 @@ class Trainer:
         self.stages = plan_stages(self.recipe)
         self.sampler = Sampler(len(self.data.train), self.recipe, self.hardware, self.team, self.state.history)
         self.sizes = self.sampler.sizes
+        del self.state.losses[len(self.sizes) :]  # fewer processes may have taken the epoch's remainder as a step
         if min(self.sizes) < self.team.size:
             raise ClasslabError(f"A batch must give each of {self.team.size} processes an image. Use fewer.")
         frozen_layers(self.model, self.stages[0], self.recipe)  # refuses a mistyped name before any training
