@@ -241,4 +241,4 @@ def unknown_setting(key: str, config: Mapping[str, Any]) -> ClasslabError:
 
 def _options_with(group: str, name: str) -> list[str]:
     options = {path.stem: yaml.safe_load(path.read_bytes()) or {} for path in sorted((CONF / group).glob("*.yaml"))}
-    return [f"{group}={option}" for option, settings in options.items() if name in settings.get(group, settings)]
+    return [f"{group}={option}" for option, settings in options.items() if name in (settings.get(group) or settings)]
