@@ -52,15 +52,15 @@ def lenet(_):
     show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
 
 
-def milestone(name, repeats):
+def milestone(name, repeats, overrides=()):
     """A seed for each repeat, in tutorial epochs. Those are timed around each seed, since a machine's speed drifts."""
     tutorial_epoch = partial(peer, "tutorial", "lenet5", workers=2, test_images=64)
     epochs, results = [tutorial_epoch()], {}
     for seed in range(repeats):
-        results[f"seed {seed}"] = train(f"experiment={name}", f"seed={seed}")
+        results[f"seed {seed}"] = train(f"experiment={name}", *overrides, f"seed={seed}")
         epochs.append(tutorial_epoch())
     yardstick = Measurement(np.median([epoch.train_seconds for epoch in epochs]), epochs[0].gigabytes)
-    show(name, {"one tutorial epoch": yardstick} | results)
+    show(" ".join([name, *overrides]), {"one tutorial epoch": yardstick} | results)
 
 
 def recipes(repeats):
@@ -222,6 +222,7 @@ def main():
     plain = (lenet, recipes, airbench, sweeps, heads, compare, photos, files, commands)
     sections = {each.__name__: each for each in plain}
     sections |= {name: partial(milestone, name) for name in MILESTONES}
+    sections["speedrun_short"] = partial(milestone, "speedrun_cifar10", overrides=["trainer.epochs=10"])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {' '.join(sections)}; default: all")
     parser.add_argument("--repeats", type=int, default=3, help="and seeds of a milestone")

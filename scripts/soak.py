@@ -40,6 +40,7 @@ def main() -> None:
         train(*COMMON, "trainer.epochs=1", f"hydra.run.dir={start.folder}")
         recipe = [*COMMON, f"model.weights={start.folder}", "strategy=finetune", "strategy.head_augment=true"]
         recipe += ["augment=strong", f"trainer.epochs={options.epochs}", "trainer.checkpoint_minutes=0.0003"]
+        recipe += ["trainer.focus=0.7", "trainer.average=0.1"]
         train(*recipe, f"hydra.run.dir={whole.folder}")
         epoch_seconds = whole.summary()["seconds"]["total"] / options.epochs
 
