@@ -65,7 +65,7 @@ class Component(Section):
 
     def call(self, *positional: Any, **offered: Any) -> Any:
         """Call the target with its arguments, and with those of `offered` that its signature names."""
-        wanted = {name: value for name, value in offered.items() if self.takes(name)}
+        wanted = {name: offered[name] for name in self.parameters() if name in offered}
         return self.function()(*positional, **(wanted | self.arguments))
 
 
