@@ -56,7 +56,9 @@ def _spare_the_collector() -> None:
 
     def leave_them() -> None:
         gc.freeze()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Triton's bindings would list their objects as leaks
+        if "triton" in sys.modules:  # its C++ bindings would list their objects as leaks; Python's messages still show
+            sys.stderr = sys.__stderr__ = os.fdopen(os.dup(2), "w", buffering=1)  # type: ignore[misc]
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
     gc.set_threshold(100_000)
     atexit.register(leave_them)  # first, so that it runs after the libraries' own handlers
