@@ -22,6 +22,7 @@ from classlab.run import Run
 
 HERE = Path(__file__).parent.resolve()
 MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
+SHORT_SPEEDRUN = ("trainer.epochs=10", "augment.shift=0.0625")
 ON_GPU = Hardware.choose().device.type != "cpu"
 WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
 USUAL_WORKERS = WORKERS if ON_GPU else 0  # on a CPU, workers take cores from training
@@ -222,7 +223,7 @@ def main():
     plain = (lenet, recipes, airbench, sweeps, heads, compare, photos, files, commands)
     sections = {each.__name__: each for each in plain}
     sections |= {name: partial(milestone, name) for name in MILESTONES}
-    sections["speedrun_short"] = partial(milestone, "speedrun_cifar10", overrides=["trainer.epochs=10"])
+    sections["speedrun_short"] = partial(milestone, "speedrun_cifar10", overrides=SHORT_SPEEDRUN)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {' '.join(sections)}; default: all")
     parser.add_argument("--repeats", type=int, default=3, help="and seeds of a milestone")
