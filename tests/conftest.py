@@ -1,6 +1,8 @@
+import importlib
 import itertools
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,6 +90,12 @@ def interrupt(monkeypatch):
         monkeypatch.setattr(owner, name, wrapper)
 
     return arrange
+
+
+@pytest.fixture
+def onnxruntime():
+    """It has no build for Python 3.15. Before that, a missing one is a failure."""
+    return (pytest.importorskip if sys.version_info >= (3, 15) else importlib.import_module)("onnxruntime")
 
 
 @pytest.fixture

@@ -147,6 +147,14 @@ def test_help_and_refusals_do_not_import_torch():
         assert arguments != ["train", "--help"] or "lenet5_sigmoid" in output
 
 
+def test_tritons_parting_words_are_hidden_and_pythons_are_not():
+    script = "import atexit, os, sys; sys.modules['triton'] = None\n"
+    script += "atexit.register(os.write, 2, b'leaked 9 types'); atexit.register(divmod, 1, 0)\n"
+    script += "from classlab.cli.main import main; main(['compare', '--help'])"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "ZeroDivisionError" in error and "leaked" not in error
+
+
 @pytest.mark.parametrize("through_git", [False, True])
 def test_an_installed_copy_trains_from_any_folder(tmp_path, through_git):
     source = tmp_path / "source"

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import onnxruntime
 import pytest
 from helpers import QUIET, ROOT, picture, summary, write_photos
 from PIL import Image
@@ -36,7 +35,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def test_training_evaluate_predict_and_onnx_agree(trained, cli):
+def test_training_evaluate_and_predict_agree(trained, cli):
     run, test = trained / "run", trained / "photos/test"
     accuracy = summary(run)["test"]["accuracy"]
     assert 0.7 < accuracy < 1
@@ -47,7 +46,11 @@ def test_training_evaluate_predict_and_onnx_agree(trained, cli):
     predictions = json.loads(Path("labels.json").read_bytes())
     assert sum(row["label"] == Path(row["path"]).parent.name for row in predictions) / 24 == accuracy
 
-    cli("export", run, "--output", "model.onnx")
+
+def test_the_manuals_onnx_script_agrees_with_predict(trained, cli, onnxruntime):
+    cli("predict", trained / "run", trained / "photos/test", "--output", "labels.json")
+    predictions = json.loads(Path("labels.json").read_bytes())
+    cli("export", trained / "run", "--output", "model.onnx")
     example = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/shipping.md").read_text(), re.DOTALL)[1]
     blocker = "import sys; sys.modules['torch'] = sys.modules['classlab'] = None\n"
     command = [sys.executable, "-c", blocker + example, *(row["path"] for row in predictions)]
@@ -63,13 +66,19 @@ def test_training_evaluate_predict_and_onnx_agree(trained, cli):
     "overrides",
     [[], ["model=resnet18", "model.pretrained=false", "data.eval_crop=0.875", "data.interpolation=bicubic"]],
 )
-def test_other_models_export_for_any_batch_and_size(train, cli, overrides):
+def test_other_models_export_for_any_batch_and_size(train, cli, onnxruntime, overrides):
     cli("export", train(*overrides, "trainer.dry_run=true", "data.batch_size=4"))
     session = onnxruntime.InferenceSession("model.onnx")
     assert session.run(None, {"images": export._probe(5, 33, 90).numpy()})[0].shape == (5, 10)
 
 
-def test_a_mismatch_fails_the_export(trained, cli, monkeypatch):
+def test_export_without_its_libraries_says_how_to_get_them(trained, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    error = " ".join(cli("export", trained / "run", code=1).err.split())
+    assert "needs onnxruntime" in error and "Python 3.14" in error and ".[onnx]" in error
+
+
+def test_a_mismatch_fails_the_export(trained, cli, onnxruntime, monkeypatch):
     run = onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *arguments: [run(*arguments)[0] * 0.96])
     assert "disagree" in cli("export", trained / "run", code=1).err

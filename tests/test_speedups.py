@@ -1,7 +1,6 @@
 """The options that shorten training: whitening, growing images, averaging, test-time augmentation."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,7 +98,7 @@ def test_relative_muon_keeps_the_norm_and_steps_by_a_share_of_it():
     assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.25)
 
 
-def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli):
+def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli, onnxruntime):
     folder = train("data.tta=true", "data.limit=2000", "data.test_limit=200")
     model, test = classlab.load(folder, "cpu").model.requires_grad_(False), load_data(Run(folder).recipe()).test
     images = test.store[test.rows]

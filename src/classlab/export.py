@@ -38,7 +38,9 @@ def export_onnx(model: Classifier, path: Path) -> float:
         import onnxruntime
         import onnxscript  # noqa: F401 (torch's exporter needs it)
     except ImportError as error:
-        raise ClasslabError(f"Export needs {error.name}. In the checkout, run: pip install -e '.[onnx]'") from None
+        raise ClasslabError(
+            f"Export needs {error.name}. In the checkout, with Python 3.14, run: pip install -e '.[onnx]'"
+        ) from None
 
     network = FromPixels(model).eval()
     proto = _trace(network)
