@@ -3,6 +3,8 @@ import shutil
 import struct
 import subprocess
 import sys
+import threading
+import time
 import zlib
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from PIL import Image
 
 import classlab
 from classlab import ClasslabError
-from classlab.data.decode import Unreadable, decode
+from classlab.data.decode import Unreadable, decode, in_parallel
 from classlab.data.load import load_data
 from classlab.data.photos import store
 from classlab.run import Run
@@ -339,3 +341,19 @@ def test_an_ambiguous_table_names_the_cause(text, message):
     Path("labels.csv").write_text(text)
     with pytest.raises(ClasslabError, match=message):
         load(path="labels.csv")
+
+
+@pytest.mark.parametrize("first_slow", [0, 20, 38, 40])
+def test_every_file_comes_back_in_order_when_threads_take_over(first_slow):
+    def read(number):
+        if number >= first_slow:
+            time.sleep(0.001)
+        if number % 7 == 0:
+            raise OSError(f"no {number}")
+        threads.add(threading.current_thread())
+        return -number
+
+    threads = set()
+    found = [(number, str(result)) for number, result in in_parallel(read, range(40))]
+    assert found == [(number, f"no {number}" if number % 7 == 0 else str(-number)) for number in range(40)]
+    assert first_slow > 20 or threads - {threading.current_thread()}

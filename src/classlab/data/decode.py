@@ -1,5 +1,6 @@
 """From an image file to the uint8 pixels that a model is given, the same in training and in prediction."""
 
+import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ Shape = tuple[int, int, int]  # height, width, channels
 Source = Path | BinaryIO | Image.Image
 
 LARGEST_KEPT = 256
+SLOW_FILE_SECONDS = 0.0004  # on quicker files, threads lose more in waiting for the interpreter than they gain
 MAX_PIXELS = 500_000_000  # the largest cameras reach 400 million, by joining several exposures
 # Named, because some of Pillow's other readers start outside programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "HEIF", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO"]
@@ -59,7 +61,10 @@ def decode(source: Source, shape: Shape) -> np.ndarray:
 
 
 def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R | Unreadable]]:
-    """Each item with its result or its reason for having none, in order, from all cores and in bounded memory."""
+    """Each item with its result or its reason for having none, in order and in bounded memory.
+
+    All cores join in once three items in a row have been slow.
+    """
 
     def attempt(item: T) -> tuple[T, R | Unreadable]:
         try:
@@ -67,6 +72,14 @@ def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterato
         except OSError as error:
             return item, Unreadable(error.strerror or first_line(error))
 
+    items, slow = iter(items), 0
+    for item in items:
+        started = time.perf_counter()
+        outcome = attempt(item)
+        slow = slow + 1 if time.perf_counter() - started > SLOW_FILE_SECONDS else 0
+        yield outcome
+        if slow == 3:
+            break
     cores = usable_cores()
     with ThreadPoolExecutor(cores) as pool:  # Pillow lets go of the interpreter while it decodes
         yield from pool.map(attempt, items, buffersize=32 * cores)
