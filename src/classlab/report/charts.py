@@ -77,8 +77,10 @@ class Chart:
             if self.ticks:
                 axes.set_xticks(range(len(self.ticks)), self.ticks, rotation=20 * (len("".join(self.ticks)) > 40))
                 axes.set_xlim(-0.5, len(self.ticks) - 0.5)
-            if self.from_zero:
-                axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+            low, high = axes.get_ylim()
+            if self.from_zero or self.stages:  # with room for the stages' names above the curves
+                low = 0 if self.from_zero else low
+                axes.set_ylim(low, high + (high - low) / 10)
             if self.legend and len(self.lines) > 1:
                 axes.legend()
             figure.savefig(
