@@ -104,6 +104,13 @@ def test_torchvisions_idx_layout(name, kind):
     assert data.test.labels.tolist() == list(range(10))
 
 
+def test_packed_idx_files_are_refused_with_the_remedy(train):
+    (raw := Path("data/MNIST/raw")).mkdir(parents=True)
+    (raw / "train-images-idx3-ubyte.gz").touch()
+    train("data=mnist", code=1)
+    assert "Unpack" in train.result.err and "download=" not in train.result.err
+
+
 @pytest.mark.parametrize(("name", "kind"), [("cifar10", datasets.CIFAR10), ("cifar100", datasets.CIFAR100)])
 def test_torchvisions_cifar_layout(monkeypatch, name, kind):
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)  # the real files' MD5s

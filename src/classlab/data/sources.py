@@ -104,9 +104,10 @@ def _torchvision(key: Any, kind: str, root: str) -> Dataset:
                 return _Stl10(Path(root) / TORCHVISION_FOLDERS[kind], split)
             return getattr(datasets, kind)(root, train=split == "train")
         except (RuntimeError, OSError, ValueError, AssertionError) as error:
+            cause = first_line(error).partition(". You can use download=")[0]  # which is no setting of ours
             raise ClasslabError(
-                f"{Path(root) / TORCHVISION_FOLDERS[kind]} is incomplete or damaged ({first_line(error)}). "
-                "Replace it, or delete it to download the data."
+                f"{Path(root) / TORCHVISION_FOLDERS[kind]} is incomplete or damaged ({cause}). "
+                "Unpack any .gz files in it, replace it, or delete it to download the data."
             ) from error
 
     def survey() -> dict[str, Any]:
