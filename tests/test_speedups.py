@@ -98,7 +98,7 @@ def test_relative_muon_keeps_the_norm_and_steps_by_a_share_of_it():
     assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.25)
 
 
-def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli, onnxruntime):
+def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli, request):
     folder = train("data.tta=true", "data.limit=2000", "data.test_limit=200")
     model, test = classlab.load(folder, "cpu").model.requires_grad_(False), load_data(Run(folder).recipe()).test
     images = test.store[test.rows]
@@ -112,6 +112,7 @@ def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli, onnxrunt
     torch.testing.assert_close(model(images), expected)
     for key, found in (("test", expected), ("without_tta", logits[0])):
         assert summary(folder)[key]["accuracy"] == (found.argmax(1) == test.labels).sum().item() / 200
+    onnxruntime = request.getfixturevalue("onnxruntime")  # this late, so that the rest runs without it
     cli("export", folder)
     (chances,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": np.repeat(images.numpy(), 3, -1)})
     assert chances == pytest.approx(expected.softmax(1).numpy(), abs=2e-3)
