@@ -108,3 +108,20 @@ def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias, switched):
     fast = switched(plain, "AVX512")
     assert type(fast) is not nn.Linear
     torch.testing.assert_close(fast(tokens), plain(tokens))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("rows", [1, 10, 64])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_wide_linear_layer_matches_the_plain_one(rows, bias, switched, monkeypatch):
+    torch.manual_seed(rows)
+    plain, inputs = nn.Linear(4099, 520, bias), torch.randn(4099, rows, requires_grad=True).T
+    fast = switched(plain, "AVX2")
+    exact = output_and_gradients(plain, inputs)
+    for unusual in (inputs[:0], inputs[0], inputs[None]):
+        assert torch.equal(fast(unusual), plain(unusual))
+    monkeypatch.delattr(nn.Linear, "forward")
+    for found, expected in zip(output_and_gradients(fast, inputs), exact, strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+    fast(inputs.detach()).sum().backward()  # as a first layer, whose upstream gradient has strides of zero
+    torch.testing.assert_close(fast.weight.grad, inputs.sum(0).expand(520, -1), atol=1e-4, rtol=0)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from classlab.hardware import cpu_flags
-from classlab.models.kernels import fourier, linear, winograd
+from classlab.models.kernels import fourier, linear, wide, winograd
 
 
 def use_fast_kernels(network: nn.Module) -> None:
@@ -13,6 +13,8 @@ def use_fast_kernels(network: nn.Module) -> None:
     for layer in network.modules():
         if type(layer) is nn.Linear and vectors == "AVX512":
             layer.__class__ = linear.Linear
+        elif type(layer) is nn.Linear and vectors == "AVX2":
+            layer.__class__ = wide.Linear
         elif type(layer) is nn.Conv2d and _is_plain_3x3(layer):
             if vectors == "AVX2":
                 layer.__class__ = winograd.Conv2d

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from classlab.models.kernels.precision import eager_cpu_dtype
 
 TILES = range(2, 9)  # rounding errors reach 3e-5, and grow nearly threefold with each further pixel
-CHUNK_TILES = 256  # few enough to stay in the processor's cache, and enough to pay for reading the weights
+MAX_CHUNK_TILES = 256
 
 
 class Conv2d(nn.Conv2d):
@@ -41,10 +41,11 @@ class Conv2d(nn.Conv2d):
             return None
         count, side = len(input), input.shape[-1] + 2 * int(self.padding[0]) - 2
         per_tile = 1 + 100 / self.in_channels + 100 / self.out_channels
-        for_weights, sliding = (60, 7.2) if self._learns else (30, 6.3)
+        for_weights, sliding = (30, 12) if self._learns else (10, 9)
         costs = {tile: (tile + 2) ** 2 * (count * _across(side, tile) ** 2 * per_tile + for_weights) for tile in TILES}
         best = min(costs, key=costs.__getitem__)
-        return best if costs[best] < sliding * count * side**2 else None
+        for_calls = 1e7 / (self.in_channels * self.out_channels)
+        return best if costs[best] + for_calls < sliding * count * side**2 else None
 
     def _transformed(self, tile: int) -> Tensor:
         learns, key = self._learns, (tile, self.weight._version)
@@ -57,7 +58,7 @@ class Conv2d(nn.Conv2d):
 
 def transform_filters(weight: Tensor, tile: int) -> Tensor:
     """As (points, outputs, inputs)."""
-    return (_transforms(tile)[1] @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(-1, *weight.shape[:2])
+    return _each(_transforms(tile)[1], weight.permute(0, 2, 3, 1).flatten(1, 2)).transpose(0, 1)
 
 
 class Convolution(torch.autograd.Function):
@@ -68,7 +69,8 @@ class Convolution(torch.autograd.Function):
         count, side = len(images), images.shape[1] + 2 * padding - 2
         spread, _, gather = _transforms(tile)
         output = torch.empty(count, weights.shape[1], side, side, dtype=images.dtype, memory_format=torch.channels_last)
-        chunk = max(1, CHUNK_TILES // _across(side, tile) ** 2)
+        # Few enough to stay in the processor's cache, and enough to pay for reading the weights.
+        chunk = max(1, min(sum(weights.shape[1:]), MAX_CHUNK_TILES) // _across(side, tile) ** 2)
         for part, result in zip(images.split(chunk), output.permute(0, 2, 3, 1).split(chunk), strict=True):
             _to_pixels(_to_points(part, spread, tile, padding), weights.mT, gather, tile, 0, result)
         ctx.save_for_backward(images, weights)
@@ -80,7 +82,7 @@ class Convolution(torch.autograd.Function):
         (images, weights), (tile, padding, chunk) = ctx.saved_tensors, ctx.sizes
         spread, _, gather = _transforms(tile)
         to_images = images.new_empty(images.shape) if ctx.needs_input_grad[0] else None
-        to_weights = torch.empty_like(weights) if ctx.needs_input_grad[1] else None
+        to_weights = weights.new_empty(weights.shape) if ctx.needs_input_grad[1] else None
         for start in range(0, len(images), chunk):
             rows = slice(start, start + chunk)
             points = _to_points(upstream[rows].permute(0, 2, 3, 1), gather.T, tile, 0)
@@ -96,7 +98,8 @@ def _to_points(images: Tensor, matrix: Tensor, tile: int, padding: int) -> Tenso
     size = matrix.shape[1]
     far = padding + (size - images.shape[1] - 2 * padding) % tile
     canvas = F.pad(images, (0, 0, padding, far, padding, far)) if far else images
-    return _along_both_axes(matrix, _windows(canvas, size, tile).contiguous()).transpose(0, 1)
+    squares = _windows(canvas, size, tile).transpose(0, 1).contiguous()
+    return _along_both_axes(matrix, squares).view(len(matrix) ** 2, -1, images.shape[-1])
 
 
 def _to_pixels(points: Tensor, weights: Tensor, matrix: Tensor, tile: int, padding: int, images: Tensor) -> None:
@@ -105,30 +108,31 @@ def _to_pixels(points: Tensor, weights: Tensor, matrix: Tensor, tile: int, paddi
     length = side + 2 * padding + (size - side - 2 * padding) % tile
     canvas = images if length == side else images.new_empty(count, length, length, channels)
     windows = _windows(canvas, size, tile)
-    mixed = points.new_empty(points.shape[1], len(points), channels)
-    torch.bmm(points, weights, out=mixed.transpose(0, 1))
-    values = _along_both_axes(matrix, mixed).view(windows.shape)
+    values = _along_both_axes(matrix, torch.bmm(points, weights)).view(windows.shape).transpose(0, 1)
     if size in (tile, length):
         windows.copy_(values)
     else:  # the windows overlap, but none of these four parts of them does
         canvas.zero_()
         for rows, columns in product((slice(tile), slice(tile, None)), repeat=2):
-            windows[..., rows, columns, :].add_(values[..., rows, columns, :])
+            windows[rows, columns].add_(values[rows, columns])
     if canvas is not images:
         images.copy_(canvas[:, padding : padding + side, padding : padding + side])
 
 
 def _windows(canvas: Tensor, size: int, tile: int) -> Tensor:
-    return canvas.unfold(1, size, tile).unfold(2, size, tile).movedim(3, -1)
+    """As (rows, columns, images, windows down, windows across, channels)."""
+    return canvas.unfold(1, size, tile).unfold(2, size, tile).movedim((4, 5), (0, 1))
 
 
 def _along_both_axes(matrix: Tensor, squares: Tensor) -> Tensor:
-    """A tile at a time, so that each thread keeps to the tiles in its own cache."""
-    (after, before), channels = matrix.shape, squares.shape[-1]
-    for width in (before * channels, channels):
-        squares = squares.view(-1, before, width)
-        squares = torch.bmm(matrix.expand(len(squares), -1, -1), squares)
-    return squares.view(-1, after**2, channels)
+    """Transform the two leading axes, which swaps them."""
+    side = matrix.shape[1]
+    return _each(matrix, _each(matrix, squares.view(side, side, -1)).transpose(0, 1))
+
+
+def _each(matrix: Tensor, batch: Tensor) -> Tensor:
+    """`matrix @ batch`, which would fold the batch into one long product, and copy to do so."""
+    return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
 
 
 def _across(side: int, tile: int) -> int:
