@@ -13,7 +13,7 @@ def use_fast_kernels(network: nn.Module) -> None:
     for layer in network.modules():
         if type(layer) is nn.Linear and vectors == "AVX512":
             layer.__class__ = linear.Linear
-        elif type(layer) is nn.Linear and vectors == "AVX2":
+        elif type(layer) is nn.Linear and vectors == "AVX2" and wide.suits(layer):
             layer.__class__ = wide.Linear
         elif type(layer) is nn.Conv2d and _is_plain_3x3(layer):
             if vectors == "AVX2":

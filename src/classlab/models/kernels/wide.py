@@ -14,10 +14,13 @@ MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 MAX_ROWS = 64  # on more, MKL catches up
 
 
+def suits(layer: nn.Linear) -> bool:
+    return layer.weight.numel() >= MIN_WEIGHTS and torch.backends.mkldnn.is_available()
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        suits = eager_cpu_dtype(input) == torch.float32 and input.ndim == 2 and 0 < len(input) <= MAX_ROWS
-        if not suits or self.weight.numel() < MIN_WEIGHTS:
+        if eager_cpu_dtype(input) != torch.float32 or input.ndim != 2 or not 0 < len(input) <= MAX_ROWS:
             return super().forward(input)
         output: Tensor = Product.apply(input, self.weight)
         return output if self.bias is None else output + self.bias

@@ -58,7 +58,7 @@ class Conv2d(nn.Conv2d):
 
 def transform_filters(weight: Tensor, tile: int) -> Tensor:
     """As (points, outputs, inputs)."""
-    return _each(_transforms(tile)[1], weight.permute(0, 2, 3, 1).flatten(1, 2)).transpose(0, 1)
+    return (_transforms(tile)[1] @ weight.permute(0, 2, 3, 1).flatten(1, 2)).transpose(0, 1)
 
 
 class Convolution(torch.autograd.Function):
@@ -127,12 +127,7 @@ def _windows(canvas: Tensor, size: int, tile: int) -> Tensor:
 def _along_both_axes(matrix: Tensor, squares: Tensor) -> Tensor:
     """Transform the two leading axes, which swaps them."""
     side = matrix.shape[1]
-    return _each(matrix, _each(matrix, squares.view(side, side, -1)).transpose(0, 1))
-
-
-def _each(matrix: Tensor, batch: Tensor) -> Tensor:
-    """`matrix @ batch`, which would fold the batch into one long product, and copy to do so."""
-    return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
+    return matrix @ (matrix @ squares.view(side, side, -1)).transpose(0, 1)
 
 
 def _across(side: int, tile: int) -> int:
