@@ -65,10 +65,37 @@ def test_a_winograd_layer_matches_the_direct_one(count, side, switched, monkeypa
     monkeypatch.delattr(nn.Conv2d, "forward")
     for found, expected in zip(output_and_gradients(fast, images), exact, strict=True):
         assert (found - expected).norm() < 5e-5 * expected.norm()
-    with torch.no_grad():  # transformed weights are kept between calls, but never past a change
+
+
+def fused_step(layer):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    torch.optim.Adam([layer.weight], 0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        fused_step,
+        lambda layer: layer.weight.data.neg_(),
+        lambda layer: layer.load_state_dict({"weight": -layer.weight}, assign=True),
+    ],
+)
+def test_transformed_weights_are_never_kept_past_a_change(change, switched):
+    fast, images = switched(nn.Conv2d(128, 136, 3, bias=False), "AVX2"), torch.randn(50, 128, 9, 9)
+    with torch.no_grad():
         fast(images)
-        fast.load_state_dict({"weight": -direct.weight, "bias": -direct.bias})
-        assert (fast(images) + exact[0]).norm() < 5e-5 * exact[0].norm()
+        change(fast)
+        expected = nn.functional.conv2d(images, fast.weight)
+        assert 0 < (fast(images) - expected).norm() < 5e-5 * expected.norm()
+
+
+def test_winograd_works_in_and_after_inference_mode(switched):
+    direct, images = nn.Conv2d(128, 136, 3).requires_grad_(False), torch.randn(50, 128, 9, 9, requires_grad=True)
+    fast = switched(direct, "AVX2")
+    with torch.inference_mode():
+        assert torch.equal(switched(direct, "AVX2")(images), fast(images))
+    found, expected = (torch.autograd.grad(layer(images).sum(), images)[0] for layer in (fast, direct))
+    assert (found - expected).norm() < 5e-5 * expected.norm()
 
 
 @pytest.mark.parametrize(("side", "padding"), [(side, p) for side in range(1, 17) for p in (0, 1) if side + 2 * p > 2])
@@ -87,6 +114,8 @@ def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, switched, 
     images = torch.randn(120, 128, side, side).relu().requires_grad_()
     exact = output_and_gradients(direct, images)
     assert torch.equal(fast(images), exact[0])  # fp32 is left alone
+    with torch.autocast("cpu"):
+        assert all(torch.equal(fast(unusual), direct(unusual)) for unusual in (images[0], images[:0]))
     monkeypatch.delattr(nn.Conv2d, "forward")
     for found, expected in zip(output_and_gradients(fast, images, bf16=True), exact, strict=True):
         assert (found - expected).norm() < 0.01 * expected.norm()
@@ -107,7 +136,7 @@ def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias, switched):
     plain, tokens = nn.Linear(24, 40, bias), torch.randn(24, *shape).movedim(0, -1)
     fast = switched(plain, "AVX512")
     assert type(fast) is not nn.Linear
-    torch.testing.assert_close(fast(tokens), plain(tokens))
+    torch.testing.assert_close(fast(tokens).view(-1), plain(tokens).view(-1))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -120,6 +149,12 @@ def test_a_wide_linear_layer_matches_the_plain_one(rows, bias, switched, monkeyp
     exact = output_and_gradients(plain, inputs)
     for unusual in (inputs[:0], inputs[0], inputs[None]):
         assert torch.equal(fast(unusual), plain(unusual))
+    penalties = (torch.autograd.grad(each(inputs).square().sum(), inputs, create_graph=True) for each in (fast, plain))
+    found, expected = (
+        torch.autograd.grad(penalty.square().sum(), each.weight)[0]
+        for (penalty,), each in zip(penalties, (fast, plain), strict=True)
+    )
+    assert (found - expected).norm() < 1e-5 * expected.norm()
     monkeypatch.delattr(nn.Linear, "forward")
     for found, expected in zip(output_and_gradients(fast, inputs), exact, strict=True):
         assert (found - expected).norm() < 1e-5 * expected.norm()

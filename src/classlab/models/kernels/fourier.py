@@ -28,6 +28,8 @@ class Conv2d(nn.Conv2d):
 
     def _gains(self, input: Tensor, padding: int) -> bool:
         """Spectra are larger than planes and filters, so each number must be used often. The curve fits timings."""
+        if input.ndim != 4 or not len(input):
+            return False
         count, _, side, width = input.shape
         uses = 1 / (1 / count + 1 / self.in_channels + 1 / self.out_channels)
         return side == width and side + padding <= min(MAX_PERIOD, (uses / 10) ** 2)

@@ -24,4 +24,4 @@ class Linear(nn.Linear):
             return super().forward(input)
         planes = input.reshape(len(input), -1, 1, self.in_features).permute(0, 3, 1, 2)
         output = F.conv2d(planes, self.weight[:, :, None, None], self.bias)
-        return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+        return output.permute(0, 2, 3, 1).contiguous().view(*input.shape[:-1], -1)

@@ -32,13 +32,12 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _linear(rows, weight)
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), (to_rows, to_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        return _linear(upstream, weight.T) if to_rows else None, _linear(upstream.T, rows.T) if to_weight else None
-
-
-def _linear(rows: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+        return (
+            Product.apply(upstream, weight.T) if to_rows else None,
+            Product.apply(upstream.T, rows.T) if to_weight else None,
+        )

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from classlab.data.split import digest
 from classlab.models.kernels.precision import eager_cpu_dtype
 
 TILES = range(2, 9)  # rounding errors reach 3e-5, and grow nearly threefold with each further pixel
@@ -19,7 +20,7 @@ MAX_CHUNK_TILES = 256
 
 
 class Conv2d(nn.Conv2d):
-    _kept: tuple[tuple[int, int], Tensor] | None = None  # the transformed weights, while they do not learn
+    _kept: tuple[tuple[str, int, bool], Tensor] | None = None  # the transformed weights, while they do not learn
 
     def train(self, mode: bool = True) -> Conv2d:
         self._kept = None
@@ -48,12 +49,17 @@ class Conv2d(nn.Conv2d):
         return best if costs[best] + for_calls < sliding * count * side**2 else None
 
     def _transformed(self, tile: int) -> Tensor:
-        learns, key = self._learns, (tile, self.weight._version)
-        if not learns and self._kept and self._kept[0] == key:
-            return self._kept[1]
-        weights = transform_filters(self.weight, tile)
-        self._kept = None if learns else (key, weights)
-        return weights
+        if self._learns:
+            return transform_filters(self.weight, tile)
+        # By value, because fused optimizers and writes to `.data` leave a tensor's version as it was.
+        key = (
+            digest(self.weight.detach().permute(0, 2, 3, 1).flatten().numpy()),
+            tile,
+            torch.is_inference_mode_enabled(),
+        )
+        if not self._kept or self._kept[0] != key:
+            self._kept = key, transform_filters(self.weight, tile)
+        return self._kept[1]
 
 
 def transform_filters(weight: Tensor, tile: int) -> Tensor:
