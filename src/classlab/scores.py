@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+LOPSIDED = 5  # from this ratio of the largest class to the smallest, plain accuracy misleads
+
 
 @dataclass(frozen=True)
 class ClassScore:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from classlab.cli.options import prepare_output
+from classlab.cli.options import prepare_output, require_replaceable
 from classlab.files import write_text
 from classlab.sweep import tables
 from classlab.sweep.page import as_html
@@ -16,6 +16,7 @@ FORMATS = {
     "latex": (".tex", tables.as_latex),
     "html": (".html", as_html),
 }
+OPENING = rb"data,rank,|\*\*[^\n]*\n\n\| rank |\\begin\{table\}.*?\nrank & |<!doctype html>.*?<title>Comparison of "
 
 
 def main(arguments: list[str]) -> None:
@@ -31,6 +32,7 @@ def main(arguments: list[str]) -> None:
     writers = dict(FORMATS.values() if options.format == "table" else [FORMATS[options.format]])
     if options.output:
         prepare_output(options.output, tuple(writers))
+        require_replaceable(options.output, "a comparison", OPENING)
         write_text(options.output, writers[options.output.suffix.lower()](comparison))
         say("Saved", str(options.output))
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from classlab.errors import ClasslabError
 from classlab.run import Run
+from classlab.scores import LOPSIDED
 
 SCORES = ("val", "test")
 
@@ -26,7 +27,7 @@ class Outcome:
 class Entry:
     """Runs that differ only in their seed."""
 
-    settings: dict[str, str]  # only those that differ within the table
+    settings: dict[str, str]  # only those that differ between runs on this data
     outcomes: list[Outcome]
 
     @property
@@ -38,19 +39,25 @@ class Entry:
         return "; ".join(self.outcomes[0].summary.get("caveats", []))
 
     def values(self, section: str, key: str = "accuracy") -> list[float]:
-        return [outcome.summary[section][key] for outcome in self.finished if outcome.summary.get(section)]
+        return [found[key] for outcome in self.finished if key in (found := outcome.summary.get(section) or {})]
 
     def mean(self, section: str, key: str = "accuracy") -> float | None:
         return statistics.fmean(values) if (values := self.values(section, key)) else None
 
-    def deviation(self, section: str) -> float | None:
-        return statistics.stdev(values) if len(values := self.values(section)) > 1 else None
+    def deviation(self, section: str, key: str = "accuracy") -> float | None:
+        return statistics.stdev(values) if len(values := self.values(section, key)) > 1 else None
+
+    def best_folder(self, key: str) -> str:
+        """Of the seed with the best validation score, or else the first."""
+        best = max(self.finished, key=lambda outcome: (outcome.summary.get("val") or {}).get(key, 0), default=None)
+        return str(best.run.folder) if best else ""
 
 
 @dataclass(frozen=True)
 class Ranking:
     title: str
     entries: list[Entry]  # best first, then those with no validation score
+    measure: str  # "accuracy" or "balanced_accuracy"
 
     def rank(self, place: int) -> str:
         return "" if self.entries[place].mean("val") is None else str(place + 1)
@@ -93,7 +100,7 @@ def compare(runs: Iterable[Run]) -> Comparison:
             continue
         if "data" in outcome.summary:
             by_data[str(outcome.summary["data"]["fingerprints"])].append(outcome)
-    return Comparison([_rank(same_data) for same_data in by_data.values()], problems)
+    return Comparison([_rank(same_data, by_data.values()) for same_data in by_data.values()], problems)
 
 
 def _trial(outcome: Outcome) -> str:
@@ -125,16 +132,27 @@ def _text(key: str, value: Any) -> str:
     return value.rpartition(".")[2] if key.endswith("_target_") else str(value)
 
 
-def _rank(outcomes: list[Outcome]) -> Ranking:
+def _measure(outcomes: list[Outcome]) -> str:
+    counts = [count for count in outcomes[0].summary["data"]["class_counts"]["train"] if count]
+    balanced = max(counts) >= LOPSIDED * min(counts) or any(outcome.settings["data.balance"] for outcome in outcomes)
+    return "balanced_accuracy" if balanced else "accuracy"
+
+
+def _rank(outcomes: list[Outcome], tables: Iterable[list[Outcome]]) -> Ranking:
+    # Tables of one folder, from before and after it changed, get the same columns, or a lone row would have none.
+    path = outcomes[0].settings["data.path"]
+    others = [other for table in tables for other in table if path and other.settings["data.path"] == path]
     # The data is the same here, wherever it was read from.
-    shown = differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes])
+    shown = differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes + others])
     entries: dict[str, Entry] = {}
-    for settings, outcome in zip(shown, outcomes, strict=True):
+    for settings, outcome in zip(shown, outcomes, strict=False):
         entries.setdefault(str(settings), Entry(settings, [])).outcomes.append(outcome)
+    measure = _measure(outcomes)
     ranked = sorted(
-        entries.values(), key=lambda entry: (-(entry.mean("val") or 0), entry.mean("val", "loss") or float("inf"))
+        entries.values(),
+        key=lambda entry: (-(entry.mean("val", measure) or 0), entry.mean("val", "loss") or float("inf")),
     )
     summary = outcomes[0].summary
     counts = ", ".join(f"{count:,} {name}" for name, count in summary["counts"].items() if count)
     fingerprint = "".join(digest[:2] for digest in summary["data"]["fingerprints"].values())
-    return Ranking(f"{summary['data']['name']} ({counts}; data {fingerprint})", ranked)
+    return Ranking(f"{summary['data']['name']} ({counts}; data {fingerprint})", ranked, measure)

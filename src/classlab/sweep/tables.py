@@ -15,6 +15,7 @@ class Table:
     headings: list[str]
     rows: list[list[str]]
     left: int  # columns of text, before the numbers
+    best: str  # the folder of the top row's best run, if the table is ranked
 
 
 def tabulate(ranking: Ranking) -> Table:
@@ -29,18 +30,22 @@ def tabulate(ranking: Ranking) -> Table:
             ranking.rank(place),
             *texts[place].values(),
             str(len(entry.finished)),
-            *(_accuracy(entry, split) for split in SCORES),
+            *(_accuracy(entry, split, ranking.measure) for split in SCORES),
             *_costs(entry),
         ]
         for place, entry in enumerate(entries)
     ]
-    return Table(title, ["rank", *texts[0], "n", "val %", "test %", "seconds", "failed"], rows, 1 + len(texts[0]))
+    scores = [f"{split} {'balanced ' * (ranking.measure != 'accuracy')}%" for split in SCORES]
+    best = entries[0].best_folder(ranking.measure) if ranking.rank(0) else ""
+    return Table(title, ["rank", *texts[0], "n", *scores, "seconds", "failed"], rows, 1 + len(texts[0]), best)
 
 
 def show(comparison: Comparison) -> None:
     for table in map(tabulate, comparison.rankings):
         console.print(for_terminal(f"\n{table.title}"), style="bold")
         show_table(table.headings, table.rows, table.left)
+        if table.best:
+            say("Best", table.best)
     if len(comparison.rankings) > 1:
         say("Note", "Runs on different data or splits are ranked apart.")
     for problem in comparison.problems:
@@ -51,13 +56,16 @@ def as_csv(comparison: Comparison) -> str:
     """One table of plain numbers; accuracies are fractions."""
     keys = dict.fromkeys(key for ranking in comparison.rankings for key in ranking.entries[0].settings)
     numbers = [f"{split}_{name}" for split in SCORES for name in ("accuracy", "deviation")]
-    rows = [["data", "rank", *keys, "n", *numbers, "seconds", "failed", "with"]]
+    balanced = [f"{split}_balanced_accuracy" for split in SCORES]
+    rows = [["data", "rank", *keys, "n", *numbers, "seconds", "failed", "with", *balanced, "folder"]]
     for ranking in comparison.rankings:
         for place, entry in enumerate(ranking.entries):
             scores = [value for split in SCORES for value in (entry.mean(split), entry.deviation(split))]
             row = [ranking.title, ranking.rank(place), *(entry.settings.get(key, "") for key in keys)]
             row += [str(len(entry.finished)), *(_number(value, ".6f") for value in scores)]
-            rows.append([*row, *_costs(entry), entry.caveats])
+            row += [*_costs(entry), entry.caveats]
+            row += [_number(entry.mean(split, "balanced_accuracy"), ".6f") for split in SCORES]
+            rows.append([*row, entry.best_folder(ranking.measure)])
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(for_spreadsheet, row) for row in rows)
     return text.getvalue()
 
@@ -87,8 +95,8 @@ def _costs(entry: Entry) -> list[str]:
     return [_number(entry.mean("seconds", "total"), ".1f"), str(failed)]
 
 
-def _accuracy(entry: Entry, split: str) -> str:
-    figures = (entry.mean(split), entry.deviation(split))
+def _accuracy(entry: Entry, split: str, measure: str) -> str:
+    figures = (entry.mean(split, measure), entry.deviation(split, measure))
     return " ± ".join(f"{100 * figure:.2f}" for figure in figures if figure is not None)
 
 
