@@ -52,7 +52,7 @@ def test_predictions_match_the_cpus(train):
     photos = write_photos("photos")
     run = train("data=folder", "data.path=photos", "model=simple_cnn", "trainer.device=auto")
     on_gpu, on_cpu = (
-        torch.stack([row for _, row in classlab.load(run, device).logits(sorted(photos.rglob("*.png")))])
+        torch.stack([seen.logits for _, seen in classlab.load(run, device).look(sorted(photos.rglob("*.png")))])
         for device in ("auto", "cpu")
     )
     torch.testing.assert_close(on_gpu, on_cpu, atol=1e-2, rtol=1e-2)

@@ -1,19 +1,18 @@
 import re
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torchvision
 import torchvision.transforms.v2.functional as tv
-from helpers import ROOT, noise, recipe, summary, weights
+from helpers import noise, recipe, summary, weights
 from safetensors.torch import load_file
 
 import classlab
 from classlab.data.load import load_data
 from classlab.data.split import Dataset, Split
 from classlab.models.build import build_classifier
+from classlab.run import Run
 
 
 def build(*overrides, shape=(32, 32, 3)):
@@ -90,12 +89,8 @@ def test_grey_images_feed_a_pretrained_colour_model(resnet18_weights):
     assert torch.equal(model.backbone.conv1.weight, load_file(resnet18_weights)["conv1.weight"])
 
 
-def test_the_docs_own_model(train, cli, monkeypatch):
-    page = (ROOT / "docs/extending.md").read_text()
-    for name, text in re.findall(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", page, re.DOTALL):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-    monkeypatch.setattr(sys, "path", [".", *sys.path])
-    folder = train("--config-dir", "my_conf", "model=mlp", "model.width=16")
-    assert classlab.load(folder, config_dir="my_conf").model.head.in_features == 16
-    assert "--config-dir" in cli("evaluate", folder, code=1).err
+def test_the_sample_counts_as_part_of_fashion_mnist(train):
+    config = Run(train(name="first")).config_path
+    config.write_text(config.read_text().replace("name: sample", "name: fashion_mnist"))
+    train("model.weights=first", "data.limit=300", code=1)
+    assert "Set data.val_fraction=0." in train.result.err

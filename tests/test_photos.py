@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import contents, picture, recipe, summary, write_photos
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 import classlab
 from classlab import ClasslabError
@@ -30,6 +31,10 @@ def fates(data):
     return {
         str(Path(file["path"]).relative_to(Path.cwd())): file.get("split") or file["left_out"] for file in data.files
     }
+
+
+def splits(folder):
+    return {file["content"]: file["split"] for file in Run(Path(folder)).files() if "split" in file}
 
 
 def assert_shows(path, expected, tolerance=3):
@@ -111,11 +116,7 @@ def test_a_class_may_be_called_train_and_be_nested():
 
 def test_what_the_starting_weights_trained_on_is_never_held_out(train):
     write_photos("photos")
-    seen = {
-        content
-        for content, split in Run(train("data=folder", "data.path=photos")).file_splits().items()
-        if split == "train"
-    }
+    seen = {content for content, split in splits(train("data=folder", "data.path=photos")).items() if split == "train"}
     write_photos("photos", first=20).rename("moved")
     files = load("model.weights=run", "data.test_fraction=0.3", path="moved").files
     assert {file["split"] for file in files if file["content"] in seen} == {"train"}
@@ -124,15 +125,88 @@ def test_what_the_starting_weights_trained_on_is_never_held_out(train):
 def test_given_splits_lose_what_any_ancestor_trained_on(train, cli):
     write_photos("photos")
     write_photos("other", first=100)
-    first = Run(train("data=folder", "data.path=photos", name="first")).file_splits()
+    first = splits(train("data=folder", "data.path=photos", name="first"))
     train("data=folder", "data.path=other", "model.weights=first", name="second")
     write_photos("given/test")
     write_photos("given/train", first=200)
-    third = Run(train("data=folder", "data.path=given", "model.weights=second", name="third")).file_splits()
+    third = splits(train("data=folder", "data.path=given", "model.weights=second", name="third"))
     tested = {content for content, split in third.items() if split == "test"}
     assert tested == {content for content, split in first.items() if split != "train"}
     assert "starting weights know left out, 30 of 80" in train.result.out
-    assert "30 images that the model trained on" in cli("evaluate", "second", "--data=photos").out
+    assert "30 images from the model's training split" in cli("evaluate", "second", "--data=photos").out
+
+
+def tagged(path):
+    (text := PngInfo()).add_text("Rating", "5")
+    Image.open(path).save(path.with_stem(f"rated {path.stem}"), pnginfo=text)
+    path.unlink()
+
+
+def converted(path):
+    copied(path)
+    path.with_stem(f"copy {path.stem}").with_suffix(".jpg").rename(path.with_suffix(".jpg"))
+    path.unlink()
+
+
+def copied(path):
+    Image.open(path).resize((240, 160)).save(path.with_stem(f"copy {path.stem}").with_suffix(".jpg"), quality=90)
+
+
+@pytest.mark.parametrize("change", [tagged, converted, copied])
+def test_a_changed_file_of_a_trained_picture_is_never_held_out(train, cli, interrupt, change):
+    def pictures(run, *wanted):
+        files = [file for file in Run(Path(run)).files() if file.get("split") in wanted]
+        return {(file["label"], Path(file["path"]).stem.split()[-1]) for file in files}
+
+    photos = ["data=folder", f"data.path={write_photos('photos')}"]
+    train(*photos, name="first")
+    for path in list(Path("photos").rglob("*.png")):
+        change(path)
+    write_photos("photos", first=100)
+    assert "30 images from the model's training split" in cli("evaluate", "first", "--data=photos").out
+    interrupt(2)
+    train(*photos, "model.weights=first", code=143)
+    cli("train", "resume=run")
+    held_out = pictures("run", "val", "test")
+    assert len(held_out) >= 15 and held_out.isdisjoint(pictures("first", "train") | pictures("run", "train"))
+
+
+def test_new_pictures_under_old_names_are_new(train):
+    train("data=folder", f"data.path={write_photos('photos')}")
+    for path in list(write_photos("others", first=100).rglob("*.png")):
+        path.rename(path.with_stem(str(int(path.stem) - 100)))
+    assert not load("model.weights=run", path="others").notices
+
+
+def test_evaluate_names_mistakes_and_ignores_new_shapes(train, cli):
+    write_photos("photos/train")
+    write_photos("photos/test", count=3, first=100)
+    Path("photos/test/cat/100.png").rename("photos/test/dog/misfiled.png")
+    for path in Path("photos").rglob("*.png"):
+        Image.open(path).getchannel("R").save(path)
+    train("data=folder", "data.path=photos", "trainer.epochs=8", "data.batch_size=4", "report=true")
+    assert "misfiled.png" in Path("run/report.html").read_text()
+    picture(0).save("photos/train/cat/colour.png")
+    output = cli("evaluate", "run").out
+    assert "misfiled.png: dog, taken for cat" in output and f"{summary('run')['test']['loss']:.4f}" in output
+    Path("photos").rename("moved")
+    assert "have moved or changed" in cli("evaluate", "run", code=1).err
+
+
+def test_splits_inside_classes_are_not_pooled_silently():
+    write_photos("photos", ("cat/train", "dog/train"))
+    write_photos("photos", ("cat/test", "dog/test"), first=100)
+    assert "above the classes" in load().notices[-1]
+
+
+def test_a_tables_images_may_be_in_another_folder(train, cli):
+    paths = write_photos("sheet/my images (1)").rglob("*.png")
+    rows = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in paths]
+    Path("sheet/labels.csv").write_text("\n".join(["file,label", *rows]))
+    train("data=csv", "data.path=sheet/labels.csv", code=1)
+    assert "+data.image_folder=" in train.result.err
+    train("data=csv", "data.path=sheet/labels.csv", "+data.image_folder=my images (1)")
+    assert "Images    40" in cli("evaluate", "run", "--data=sheet/labels.csv").out
 
 
 def test_a_failed_start_leaves_no_splits_to_its_retry(train):
@@ -186,6 +260,11 @@ def test_predict_replaces_only_predictions(train, cli, name):
     cli(*command, "--top-k=2")
     Path(name).write_text(text := "path,label\na.jpg,cat\n")
     assert "other than predictions" in cli(*command, code=1).err and Path(name).read_text() == text
+
+
+def test_predict_names_what_it_cannot_take(train):
+    with pytest.raises(ClasslabError, match="Give paths or Pillow images"):
+        classlab.load(train()).predict(np.zeros((8, 8, 3), np.uint8))
 
 
 def test_a_given_validation_split_is_not_dropped_silently():

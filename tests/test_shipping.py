@@ -115,7 +115,7 @@ def test_predictions_stream(trained):
 
 def test_evaluate_names_unknown_classes_and_training_images(trained, cli):
     assert (
-        "54 images that the model trained on"
+        "54 images from the model's training split"
         in cli("evaluate", trained / "run", "--data", trained / "photos/train").out
     )
     write_photos("other", ("dogs",), 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import QUIET, SMALL, TINY, assert_same_run, contents, finish, spawn, wait_for, wandb_read
+from helpers import QUIET, SMALL, TINY, assert_same_run, contents, finish, spawn, wait_for, wandb_read, write_photos
 
 from classlab import ClasslabError
 from classlab.run import Run
@@ -59,7 +59,7 @@ def test_jobs_queue_for_made_up_gpus(monkeypatch):
 def test_failures_are_listed_and_each_job_is_its_own_wandb_run():
     code, output = finish(sweep(*SMALL[1:], "optimizer.lr=1e30,1e-3", "data.image_size=28,8"))
     assert code == 1 and "3 of 4 jobs did not finish" in output and "Traceback" not in output
-    assert output.count("diverged") == 1 and output.count("cannot take 8 px") == 2
+    assert output.count("diverged") == 1 and output.count("cannot take grey images of 8 px") == 2
     for run in runs():
         assert (run.summary().get("error") or "Saved") in run.log_path.read_text()
     logged = {
@@ -172,3 +172,36 @@ def test_every_format_escapes(train, cli):
     assert r"=a\textbar{}b\_\%\&\textless{}i\textgreater{}" in cli("compare", "runs", "--format=latex").out
     cli("compare", "runs", "--output", "page.html")
     assert "&amp;&lt;i&gt;" in Path("page.html").read_text() and "<i>" not in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("launcher", ["local", "basic"])
+def test_different_jobs_never_share_a_folder(train, launcher):
+    before = contents(train())
+    train(f"hydra/launcher={launcher}", "seed=1", code=1)
+    assert "seed was 0, not 1" in train.result.err and contents("run").items() >= before.items()
+    train(f"hydra/launcher={launcher}", "seed=0,1", name="two", code=1)
+    assert "would share two" in train.result.err
+
+
+def test_lopsided_classes_are_ranked_on_balanced_accuracy(train, cli):
+    write_photos("photos", ("common",), 50)
+    write_photos("photos", ("rare",), 6, first=100)
+    for name, plain, balanced in (("lazy", 0.9, 0.5), ("fair", 0.7, 0.8)):
+        run = Run(train("data=folder", "data.path=photos", f"optimizer.lr={plain / 100}", name=f"runs/{name}"))
+        run.update_summary(val={"accuracy": plain, "balanced_accuracy": balanced, "loss": 1})
+    output = cli("compare", "runs").out
+    assert "val balanced %" in output and "80.00" in output and "Best      runs/fair" in output
+    best = next(csv.DictReader(io.StringIO(cli("compare", "runs", "--format=csv").out)))
+    assert (best["folder"], float(best["val_balanced_accuracy"])) == ("runs/fair", 0.8)
+    write_photos("photos", ("rare",), 6, first=200)
+    train("data=folder", "data.path=photos", name="runs/grown")
+    assert cli("compare", "runs").out.count("optimizer.lr") == 2
+
+
+@pytest.mark.parametrize("name", ["mine.csv", "mine.md", "mine.tex", "mine.html"])
+def test_compare_replaces_only_comparisons(train, cli, name):
+    command = ["compare", train(), f"--output={name}"]
+    cli(*command)
+    cli(*command)
+    Path(name).write_text(text := "path,label\na.jpg,cat\n")
+    assert "other than a comparison" in cli(*command, code=1).err and Path(name).read_text() == text

@@ -8,8 +8,9 @@ import torch
 
 from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
+from classlab.data.photos.history import History
 from classlab.data.photos.listing import Photo, list_folder
-from classlab.data.photos.store import content_digest
+from classlab.data.photos.store import content_digest, thumbnail
 from classlab.data.photos.table import list_table
 from classlab.display import SPLIT_TITLES
 from classlab.errors import ClasslabError, did_you_mean
@@ -28,17 +29,24 @@ class Assessment:
     labels: torch.Tensor
     description: str
     caveats: list[str]
+    paths: list[Path]  # one for each image, where they are files
 
 
-def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) -> Assessment:
+def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> Assessment:
     """On the run's test split or, where it has none, its validation split."""
-    run = Run(folder)
     if not run.config_path.exists():
-        raise ClasslabError(f"{folder} holds no run, so the model's test set is unknown. Add --data DIR.")
+        raise ClasslabError(f"{run.folder} holds no run, so the model's test set is unknown. Add --data DIR.")
     recipe, summary = run.local_recipe(), run.summary()
     require_trusted("data", recipe.data, config_dirs)
-    size = max(predictor.model.preprocessing.stored_shape[:2])
-    data = load_data(recipe, size, run.file_splits(), only_earlier=True)
+    shape, files = predictor.model.preprocessing.stored_shape, run.files()
+    try:
+        data = load_data(recipe, max(shape[:2]), files, shape)
+    except ClasslabError as error:
+        if files:
+            raise ClasslabError(
+                f"The run's images in {recipe.data.path} have moved or changed. Put them back, or add --data DIR."
+            ) from error
+        raise
     name, split = list(data.splits.items())[-1]
     if name == "train":
         raise ClasslabError("This run held out no images. Add --data DIR.")
@@ -48,12 +56,13 @@ def assess_own(predictor: Predictor, folder: Path, config_dirs: Sequence[Path]) 
         )
     hardware = Hardware.choose(str(predictor.device), "fp32" if recipe.trainer.precision == "fp32" else "auto")
     logits = settled_logits(predictor.model, split, hardware)
-    return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"])
+    paths = [data.paths[row] for row in split.rows.tolist()] if data.paths else []
+    return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"], paths)
 
 
-def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessment:
+def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     """On a folder or table. Of one that is already split, only the most held-out part counts."""
-    photos = _list_table(location, Run(folder)) if location.is_file() else list_folder(location)
+    photos = _list_table(location, run) if location.is_file() else list_folder(location)
     present = {photo.split for photo in photos if not photo.problem}
     part = next((split for split in ("test", "val") if split in present), None)
     for photo in photos:
@@ -64,24 +73,28 @@ def assess_files(predictor: Predictor, location: Path, folder: Path) -> Assessme
     if unknown := sorted({photo.label for photo in photos} - index.keys()):
         raise ClasslabError(f"The model has no class {unknown[0]}. {did_you_mean(unknown[0], index)}")
 
-    trained_on = {content for content, split in Lineage.of(str(folder)).file_splits().items() if split == "train"}
-    rows, labels, seen = [], [], 0
+    lineage = Lineage.of(str(run.folder))
+    history = History(lineage.files())
+    rows, labels, paths, seen = [], [], [], 0
     with progress("Evaluating", len(photos)) as advance:
-        for photo, (_, result) in zip(photos, predictor.logits(photo.path for photo in photos), strict=True):
+        for photo, (_, result) in zip(photos, predictor.look(photo.path for photo in photos), strict=True):
             if isinstance(result, Unreadable):
                 warn(f"Skipped {photo.path}: {result}.")
             else:
-                rows.append(result)
+                rows.append(result.logits)
                 labels.append(index[photo.label])
-                seen += bool(trained_on) and content_digest(photo.path) in trained_on
+                paths.append(photo.path)
+                if history.splits:
+                    seen += history.split(content_digest(photo.path), photo.path, thumbnail(result.pixels)) == "train"
             advance(1)
     if not rows:
         raise ClasslabError(f"{location} gives no labelled images. It needs one subfolder for each class.")
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
     caveats += ["test-time augmentation"] * bool(predictor.model.views)
-    caveats += [f"{seen:,} images that the model trained on"] * bool(seen)
+    caveats += [f"{seen:,} images from the model's training split"] * bool(seen)
+    caveats += ["no run folder to show what the model trained on"] * (not lineage.runs)
     description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
-    return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats)
+    return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats, paths)
 
 
 def _list_table(table: Path, run: Run) -> list[Photo]:
@@ -89,4 +102,4 @@ def _list_table(table: Path, run: Run) -> list[Photo]:
     data = run.recipe().data if run.config_path.exists() else None
     settings = data.arguments if data and data.path == str(table.resolve()) else {}
     columns = {role: settings.get(f"{role}_column") for role in ("path", "label", "split")}
-    return list_table(table, columns, settings.get("encoding"))
+    return list_table(table, columns, settings.get("encoding"), settings.get("image_folder") or "")

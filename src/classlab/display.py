@@ -23,6 +23,7 @@ def show_plan(summary: dict[str, Any], run: Run) -> None:
     counts = ", ".join(f"{count:,} {SPLIT_TITLES[name]}" for name, count in summary["counts"].items() if count)
     model, hardware = summary["model"], summary["hardware"]
     say("Data", f"{summary['data']['name']}: {len(summary['classes'])} classes; {counts} images")
+    say("Classes", ", ".join(summary["classes"][:10]) + ", ..." * (len(summary["classes"]) > 10))
     say(
         "Model",
         f"{model['name']}: {model['parameters']:,} parameters, {model['image_size']} px, {model['start']}",

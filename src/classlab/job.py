@@ -24,12 +24,12 @@ from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
 from classlab.report.exhibits import prediction_galleries, setup_exhibits
 from classlab.report.page import write_report
-from classlab.resume import Mismatch, load_state, require_same_recipe
+from classlab.resume import require_same_recipe
 from classlab.run import Row, Run
 from classlab.signals import Interrupted, Stop
 from classlab.terminal import console, say, warn
 from classlab.tracking import Tracker
-from classlab.training.checkpoint import State
+from classlab.training.checkpoint import Mismatch, State, load_state
 from classlab.training.evaluate import cached_features, confusion_matrix, predict_logits, score, settled_logits
 from classlab.training.stages import plan_stages
 from classlab.training.team import Team, join_team
@@ -75,9 +75,9 @@ class Job:
     def execute(self) -> None:
         try:
             self._begin()
-            earlier = self.run.file_splits() if self.run.checkpoint_path.exists() else None
+            earlier = self.run.files() if self.run.checkpoint_path.exists() else None
             data = load_data(self.recipe, stored_size(self.recipe), earlier)
-            model = build_classifier(self.recipe, data).to(self.hardware.device)
+            model = build_classifier(self.recipe, data, begun=earlier is not None).to(self.hardware.device)
             self._fit(model, data)
             self._conclude(data)
         except Interrupted as interruption:
@@ -199,7 +199,7 @@ class Job:
     def _report(self, model: Classifier, data: Dataset, images: Split, logits: torch.Tensor) -> None:
         try:
             exhibits = setup_exhibits(model, data, self.recipe, STATISTICS_IMAGES)
-            exhibits["galleries"] |= prediction_galleries(images, logits, data.classes)
+            exhibits["galleries"] |= prediction_galleries(images, logits, data)
             write_json(self.run.exhibits_path, exhibits)
             say("Report", str(write_report(self.run)))
         except Exception as error:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from classlab.run import Run
+from classlab.run import FileRecord, Run
 
 
 @dataclass(frozen=True)
@@ -15,17 +15,13 @@ class Lineage:
     def of(cls, weights: str | None) -> Lineage:
         runs: list[Run] = []
         while weights:
-            path = Path(weights)
-            run = Run(path if path.is_dir() else path.parent)
+            run = Run.around(Path(weights))
             if run in runs or not (run.config_path.exists() and run.summary_path.exists()):
                 break
             runs.append(run)
             weights = run.recipe().model.weights
         return cls(runs, weights)
 
-    def file_splits(self) -> dict[str, str]:
-        """Each photo's latest split, or `train` if any of the runs trained on it."""
-        splits: dict[str, str] = {}
-        for run in reversed(self.runs):
-            splits |= {content: split for content, split in run.file_splits().items() if splits.get(content) != "train"}
-        return splits
+    def files(self) -> list[FileRecord]:
+        """From the oldest run to the newest."""
+        return [file for run in reversed(self.runs) for file in run.files()]

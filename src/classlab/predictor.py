@@ -1,9 +1,11 @@
 """A saved model, applied to image files."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from PIL import Image
 
 from classlab.data.decode import Unreadable, decode, in_parallel
 from classlab.data.photos.listing import walk
+from classlab.errors import ClasslabError
 from classlab.hardware import choose_device
 from classlab.models.store import load_model
 from classlab.training.evaluate import inference_batch_size
@@ -35,6 +38,11 @@ class Prediction:
         return self.top[0][1] if self.top else None
 
 
+class Seen(NamedTuple):
+    pixels: np.ndarray
+    logits: torch.Tensor
+
+
 class Predictor:
     def __init__(self, location: str | Path, device: str = "auto", config_dirs: Sequence[Path] = ()) -> None:
         self.device = choose_device(device)
@@ -47,31 +55,31 @@ class Predictor:
 
     def stream(self, inputs: Input | Iterable[Input], top_k: int = 1) -> Iterator[Prediction]:
         """The same as `predict`, one at a time and in constant memory."""
-        for source, result in self.logits(_expand([inputs] if isinstance(inputs, Input) else inputs)):
+        for source, result in self.look(_expand([inputs] if isinstance(inputs, Input) else inputs)):
             path = source if isinstance(source, Path) else None
             if isinstance(result, Unreadable):
                 yield Prediction(path, error=str(result))
             else:
-                chances, places = result.softmax(0).topk(min(top_k, len(self.classes)))
+                chances, places = result.logits.softmax(0).topk(min(top_k, len(self.classes)))
                 names = [self.classes[place] for place in places.tolist()]
                 yield Prediction(path, list(zip(names, chances.tolist(), strict=True)))
 
-    def logits(
-        self, sources: Iterable[Path | Image.Image]
-    ) -> Iterator[tuple[Path | Image.Image, torch.Tensor | Unreadable]]:
+    def look(self, sources: Iterable[Path | Image.Image]) -> Iterator[tuple[Path | Image.Image, Seen | Unreadable]]:
         decoded = in_parallel(lambda source: decode(source, self.model.preprocessing.stored_shape), sources)
         for batch in batched(decoded, inference_batch_size(self.model, self.device), strict=False):
             readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
             with torch.no_grad():
                 rows = iter(self.model(torch.from_numpy(np.stack(readable)).to(self.device)).cpu() if readable else [])
             for source, pixels in batch:
-                yield source, pixels if isinstance(pixels, Unreadable) else next(rows)
+                yield source, pixels if isinstance(pixels, Unreadable) else Seen(pixels, next(rows))
 
 
 def _expand(inputs: Iterable[Input]) -> Iterator[Path | Image.Image]:
     for item in inputs:
         if isinstance(item, Image.Image):
             yield item
+        elif not isinstance(item, str | os.PathLike):
+            raise ClasslabError(f"Cannot predict on {type(item).__name__}. Give paths or Pillow images.")
         elif Path(item).is_dir():
             yield from walk(Path(item))
         else:

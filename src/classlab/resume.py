@@ -1,25 +1,12 @@
-"""Whether a run may continue: it must be the same recipe, on the same data, from the same first weights."""
+"""Whether a run may continue: it must be the same recipe. Its checkpoint knows its data and first weights."""
 
 from classlab.errors import ClasslabError
 from classlab.recipe import Recipe
 from classlab.run import Run
-from classlab.training.checkpoint import State
 
 MACHINE = {"trainer.device", "trainer.compile"}
 # Files may move; a checkpoint knows their contents.
 LOCATIONS = {"data.path", "model.weights"}
-ORIGINS = {
-    "run": "it belongs to another run",
-    "classes": "the class names have changed",
-    "train": "the training images or their labels have changed",
-    "val": "the validation images or their labels have changed",
-    "test": "the test images or their labels have changed",
-    "weights": "the weights that the model starts from have changed",
-}
-
-
-class Mismatch(ClasslabError):
-    """The run is sound, but cannot continue on what is here now."""
 
 
 def require_same_recipe(run: Run, recipe: Recipe) -> None:
@@ -44,16 +31,3 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         if summary.get("status") == "finished":
             remedy = f"It has finished. Start a run in another folder; model.weights={run.folder} builds on this one."
         raise ClasslabError(f"{run.folder} holds a run with another recipe: {named}.\n{remedy}")
-
-
-def load_state(run: Run, origin: dict[str, str]) -> State:
-    """The checkpoint's state, or a fresh one where there is no checkpoint yet."""
-    if not run.checkpoint_path.exists():
-        return State(origin)
-    state = State.load(run.checkpoint_path)
-    for key, change in ORIGINS.items():
-        if state.origin.get(key) != origin.get(key):
-            raise Mismatch(
-                f"Cannot continue from {run.checkpoint_path}: {change}. Put back what was there, or start a new run."
-            )
-    return state

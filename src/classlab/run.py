@@ -18,6 +18,7 @@ from classlab.recipe import Recipe
 FORMAT = 1  # of the folder, the checkpoint and the model file alike
 
 Row = dict[str, Any]
+FileRecord = dict[str, str]  # path, label and content; then split and thumbnail, or left_out
 
 
 def check_format(found: object, path: Path) -> None:
@@ -40,6 +41,11 @@ class Run:
             raise ClasslabError(f"{link} is a link, which could lead outside the run. Replace it with a copy.")
         run.summary()
         return run
+
+    @classmethod
+    def around(cls, path: Path) -> Run:
+        """The run, if it is one, that is this folder or holds this file."""
+        return cls(path if path.is_dir() else path.parent)
 
     @property
     def config_path(self) -> Path:
@@ -142,9 +148,9 @@ class Run:
         """The pictures and tables that the report cannot derive from the other files."""
         return _read_json(self.exhibits_path) or {}
 
-    def file_splits(self) -> dict[str, str]:
-        """For a user's own images, the split that each file's content was in."""
-        return {file["content"]: file["split"] for file in _read_json(self.files_path) or [] if "split" in file}
+    def files(self) -> list[FileRecord]:
+        """For a user's own images, what became of each file."""
+        return _read_json(self.files_path) or []
 
     def log(self, text: str) -> None:
         with self.log_path.open("a", encoding="utf-8", errors="backslashreplace") as file:

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from classlab.run import Run
 from classlab.trust import require_trusted
 
 GROUPS = ("model", "data", "augment", "optimizer", "schedule", "strategy", "logger", "experiment")
-PATH_KEYS = ("data.path", "data.root", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
+PATH_KEYS = ("data.path", "data.root", "+data.image_folder", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def to_recipe(config: DictConfig) -> Recipe:
@@ -90,8 +91,17 @@ def compose_config(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -
     refuse_overruled_groups(overrides, config_dirs)
     with plain_errors(overrides, config_dirs):
         config = _compose(overrides, config_dirs)
+    refuse_hidden_options(config.hydra, config_dirs)
     HydraConfig.instance().set_config(config)
     return config
+
+
+def refuse_hidden_options(hydra_config: DictConfig, config_dirs: Sequence[Path]) -> None:
+    """Hydra looks in the package first, and would silently pass over a user's edited copy of a file."""
+    for (group, option), folder in product(hydra_config.runtime.choices.items(), config_dirs):
+        ours, theirs = (base / f"{group}/{option}.yaml" for base in (CONF, folder))
+        if ours.is_file() and theirs.is_file() and ours.read_bytes() != theirs.read_bytes():
+            raise ClasslabError(f"classlab's own {group}={option} hides {theirs}. Give your file a new name.")
 
 
 def refuse_overruled_groups(overrides: Sequence[str], config_dirs: Sequence[Path]) -> None:

@@ -4,7 +4,10 @@ from pathlib import Path
 
 from classlab.cli.options import model_parser
 from classlab.display import accuracy_text, show_classes
+from classlab.run import Run
 from classlab.terminal import say
+
+MISTAKES = 10
 
 
 def main(arguments: list[str]) -> None:
@@ -14,19 +17,23 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     from classlab.assess import assess_files, assess_own
     from classlab.predictor import Predictor
-    from classlab.training.evaluate import confusion_matrix, score
+    from classlab.training.evaluate import confusion_matrix, score, surest_mistakes
 
     predictor = Predictor(options.run, options.device, options.config_dir)
-    folder = options.run if options.run.is_dir() else options.run.parent
+    run = Run.around(options.run)
     if options.data:
-        found = assess_files(predictor, options.data, folder)
+        found = assess_files(predictor, options.data, run)
     else:
-        found = assess_own(predictor, folder, options.config_dir)
-    scores = score(found.logits, found.labels)
-    show_classes(confusion_matrix(found.logits, found.labels).tolist(), predictor.classes)
+        found = assess_own(predictor, run, options.config_dir)
+    scores, classes = score(found.logits, found.labels), predictor.classes
+    show_classes(confusion_matrix(found.logits, found.labels).tolist(), classes)
+    for at in surest_mistakes(found.logits, found.labels, MISTAKES).tolist() if found.paths else []:
+        chance, said = found.logits[at].softmax(0).max(0)
+        say("Mistake", f"{found.paths[at]}: {classes[found.labels[at]]}, taken for {classes[said]} ({chance:.0%})")
     say("Images", f"{len(found.labels):,}: {found.description}")
     say("Accuracy", accuracy_text(scores, len(found.labels)), "bold green")
     say("Balanced", f"{scores['balanced_accuracy']:.2%}")
     say("Loss", f"{scores['loss']:.4f}")
-    if found.caveats:
-        say("With", "; ".join(found.caveats))
+    unfinished = run.config_path.exists() and run.summary().get("status") != "finished"
+    if caveats := found.caveats + ["a run that has not finished"] * unfinished:
+        say("With", "; ".join(caveats))

@@ -12,10 +12,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from classlab.checks import check_recipe
-from classlab.cli.compose import plain_errors, to_recipe, unchecked_help
+from classlab.cli.compose import plain_errors, refuse_hidden_options, to_recipe, unchecked_help
 from classlab.errors import ClasslabError
 from classlab.files import CONF, write_text
 from classlab.provenance import Launch
+from classlab.resume import require_same_recipe
 from classlab.sweep import tables
 from classlab.sweep.board import SweepJob
 from classlab.sweep.results import compare
@@ -48,13 +49,20 @@ class Sweep:
 
     def add(self, config: DictConfig, hydra_config: DictConfig) -> SweepJob:
         """The job for a composed config. Two spellings of one config are one job."""
+        refuse_hidden_options(hydra_config, self.launch.config_dirs)
         recipe, self.folder = to_recipe(config), Path(hydra_config.sweep.dir)
         folder = self.folder / str(hydra_config.sweep.subdir)
         overrides = list(OmegaConf.to_container(hydra_config.overrides.task) or [])
         swept = [str(item) for item in overrides if self._is_swept(str(item))]
         name = " ".join(swept) or folder.name
         launch = replace(self.launch, overrides=list(map(str, overrides)), group=self.folder.resolve().name, name=name)
-        return self.jobs.setdefault(folder, SweepJob(recipe, folder, launch))
+        job = self.jobs.setdefault(folder, SweepJob(recipe, folder, launch))
+        if job.recipe.identity() != recipe.identity():
+            raise ClasslabError(
+                f"Several jobs would share {folder}. For a sweep, add -m and give only hydra.sweep.dir."
+            )
+        require_same_recipe(job.run, recipe)
+        return job
 
     def run_job(self, config: DictConfig) -> float:
         """Hydra's task. Returns the validation accuracy, for sweepers that optimise."""

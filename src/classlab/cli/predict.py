@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from classlab.cells import for_spreadsheet, for_terminal
-from classlab.cli.options import model_parser, prepare_output
+from classlab.cli.options import model_parser, prepare_output, require_replaceable
 from classlab.errors import ClasslabError
 from classlab.files import atomic_file
 from classlab.run import Run
@@ -19,7 +19,7 @@ from classlab.terminal import progress, say, warn
 if TYPE_CHECKING:
     from classlab.predictor import Prediction
 
-OPENINGS = (b"path,label,confidence", b'[\n{"path": ')  # of the files that are written here
+OPENING = rb'path,label,confidence|\[\n\{"path": '  # of the files that are written here
 
 
 def main(arguments: list[str]) -> None:
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
         raise ClasslabError(f"There is no file or folder {missing[0]}. Check the path.")
     if options.output:
         prepare_output(options.output, (".csv", ".json"))
-        _require_replaceable(options.output, Run(options.run if options.run.is_dir() else options.run.parent))
+        _spare_labels(options.output, Run.around(options.run))
     from classlab.predictor import Predictor
 
     predictor = Predictor(options.run, options.device, options.config_dir)
@@ -64,12 +64,11 @@ def main(arguments: list[str]) -> None:
         sys.exit(1)
 
 
-def _require_replaceable(output: Path, run: Run) -> None:
+def _spare_labels(output: Path, run: Run) -> None:
     """Earlier predictions may be overwritten, but never someone's labels."""
     if run.summary() and run.recipe().data.path == str(output.resolve()):
         raise ClasslabError(f"{output} holds the labels that this run trained on. Choose another --output.")
-    if output.is_file() and (content := output.read_bytes()) and not content.startswith(OPENINGS):
-        raise ClasslabError(f"{output} holds something other than predictions. Delete it, or choose another --output.")
+    require_replaceable(output, "predictions", OPENING)
 
 
 def _save(predictions: Iterator[Prediction], path: Path) -> None:

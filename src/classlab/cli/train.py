@@ -16,6 +16,7 @@ from classlab.cli.hydra_app import run_hydra
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
 from classlab.run import Run
+from classlab.terminal import warn
 
 
 def main(arguments: list[str]) -> None:
@@ -32,6 +33,8 @@ def main(arguments: list[str]) -> None:
         raise ClasslabError("resume= continues one run, here. To continue a sweep, repeat it with its hydra.sweep.dir.")
     else:
         sweep = bool({"-m", "--multirun"} & set(flags))
+        if sweep and any(item.startswith("hydra.run.dir=") for item in overrides):
+            warn("hydra.run.dir has no effect on a sweep, whose folder is hydra.sweep.dir.")
         refuse_overruled_groups(overrides, config_dirs)
         run_hydra(flags, quote_paths(overrides, sweep), Launch(program, config_dirs=config_dirs))
 
@@ -39,6 +42,8 @@ def main(arguments: list[str]) -> None:
 def train_one(overrides: list[str], config_dirs: list[Path], program: str = "classlab train") -> Run:
     typed = quote_paths([item for item in overrides if not item.startswith("resume=")])
     if location := _resumed(overrides):
+        if not Path(location, "config.yaml").exists() and any(Path(location).glob("*/summary.json")):
+            raise ClasslabError(f"{location} holds several runs. Give one, or repeat a sweep with its hydra.sweep.dir.")
         run = Run.open(location)
         recipe, folder = resumed_recipe(run, typed, config_dirs), run.folder
     else:

@@ -3,27 +3,30 @@
 from dataclasses import replace
 from typing import Any
 
+from classlab.data.decode import Shape
+from classlab.data.photos.history import History, Past
 from classlab.data.split import VAL_FRACTION, Dataset, Split
 from classlab.errors import ClasslabError
 from classlab.lineage import Lineage
 from classlab.recipe import Data, Recipe
-from classlab.run import Run
+from classlab.run import FileRecord, Run
 
 
 def load_data(
-    recipe: Recipe, size: int | None = None, earlier: dict[str, str] | None = None, only_earlier: bool = False
+    recipe: Recipe, size: int | None = None, earlier: list[FileRecord] | None = None, shape: Shape | None = None
 ) -> Dataset:
-    """Images that need resizing are stored at `size`. `earlier` is this run's own record of its files' splits."""
-    config, lineage = recipe.data, Lineage.of(None if only_earlier else recipe.model.weights)
-    inherited = lineage.file_splits()  # what the weights trained on must not be held out
+    """Images that need resizing are stored at `size`. `earlier` is this run's own record of its files, once begun.
+
+    With `shape`, which its model takes, photos that are not in that record are ignored.
+    """
+    config, lineage = recipe.data, Lineage.of(None if shape else recipe.model.weights)
     data: Dataset = config.call(
         name=config.name,
         root=config.root,
         path=config.path,
         size=config.image_size or size or recipe.model.max_size,
         val_fraction=config.val_fraction,
-        earlier=inherited | (earlier or {}),
-        only_earlier=only_earlier,
+        past=Past(History(lineage.files()), earlier or [], shape),
     )
     if len(data.classes) < 2:
         raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
@@ -36,10 +39,6 @@ def load_data(
             f"The data's {len(data.val):,} validation images are not used. To use them, set data.val_fraction=null."
         )
     data = _with_validation(replace(data, train=train), config)
-    if kept := sum(file.get("split", "") == inherited.get(file["content"]) for file in data.files):
-        notices.append(
-            f"{kept:,} files keep the split that they had in {recipe.model.weights}, whatever the fractions."
-        )
     if lineage.untraced and (data.val or data.test):
         notices.append(f"{lineage.untraced} has no run folder. Make sure that it never trained on the held-out images.")
     if (
@@ -60,12 +59,13 @@ def load_data(
 def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data) -> None:
     before, summary = ancestor.recipe().data, ancestor.summary()
     same_data = before.name == config.name and summary.get("classes") == classes
-    if same_data and summary["data"]["fingerprints"].get("val") != val.fingerprint:
+    overlaps = {before.name, config.name} == {"sample", "fashion_mnist"}
+    if (same_data or overlaps) and summary["data"]["fingerprints"].get("val") != val.fingerprint:
         same_split = f"data.limit={before.limit or 'null'} data.val_fraction={before.val_fraction or 'null'}"
         same_split += " data.val_from=test" * (before.val_from == "test") + ", or "
         raise ClasslabError(
             f"{ancestor.folder} may have trained on these validation images. "
-            f"Set {same_split * bool(summary['counts']['val'])}data.val_fraction=0."
+            f"Set {same_split * bool(same_data and summary['counts']['val'])}data.val_fraction=0."
         )
 
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import ArrayLike
 from torch import Tensor
+
+from classlab.errors import ClasslabError
 
 VAL_FRACTION = 0.1
 
@@ -21,11 +25,11 @@ class Split:
     fingerprint: str  # of the items, their labels and their order; the same at any stored size
 
     @classmethod
-    def whole(cls, store: Tensor, labels: Tensor, checksum: str | None = None) -> Split:
+    def whole(cls, store: Tensor | ArrayLike, labels: Tensor | ArrayLike, checksum: str | None = None) -> Split:
         """Every item of `store`. Give its `checksum` where that is known, to save reading it."""
-        labels = labels.long()
+        store, labels = torch.as_tensor(store), torch.as_tensor(labels).long().contiguous()
         checksum = checksum or digest(store.contiguous().numpy())
-        return cls(store, torch.arange(len(labels)), labels, digest(checksum, labels.numpy()))
+        return cls(store, torch.arange(len(store)), labels, digest(checksum, labels.numpy()))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -76,6 +80,18 @@ class Dataset:
     notices: list[str] = field(default_factory=list)  # what the user should know before training
     subsets: list[str] = field(default_factory=list)  # named beside every accuracy
     files: list[dict[str, str]] = field(default_factory=list)  # each file with its split, or why it is left out
+    paths: dict[int, Path] = field(default_factory=dict)  # of the files that are used, by their row of the store
+
+    def __post_init__(self) -> None:
+        for name, split in self.splits.items():
+            images, labels = split.store, split.labels
+            if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] <= 3 < images.shape[3]:
+                raise ClasslabError(
+                    f"The {name} images are {images.dtype}, as {tuple(images.shape)}. "
+                    "Give uint8, as (count, height, width, channels)."
+                )
+            if labels.shape != split.rows.shape or not 0 <= labels.min() <= labels.max() < len(self.classes):
+                raise ClasslabError(f"Give each {name} image one label, from 0 to {len(self.classes) - 1}.")
 
     @property
     def splits(self) -> dict[str, Split]:

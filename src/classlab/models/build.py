@@ -31,7 +31,7 @@ def stored_size(recipe: Recipe) -> int:
     return max(recipe.model.max_size, earlier.preprocessing.size if earlier else 0)
 
 
-def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
+def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Classifier:
     config = recipe.model
     file = model_file(config.weights) if config.weights else None
     earlier = _earlier_model(recipe)
@@ -61,6 +61,8 @@ def build_classifier(recipe: Recipe, data: Dataset) -> Classifier:
             views=_views(recipe, min(height, width)),
         )
         model = Classifier(config, network, preprocessing, data.classes)
+        if model.flaw and not (begun or earlier):  # weights that exist must keep their network
+            raise ClasslabError(f"{config.name} {model.flaw}")
         if config.starts_trained:  # a random head would send noise into the trained layers
             for parameter in model.head.parameters():
                 nn.init.zeros_(parameter)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from classlab.data.augment import flip_and_shift
 from classlab.errors import ClasslabError, first_line
+from classlab.models.head import take_head
 from classlab.models.kernels import use_fast_kernels
 from classlab.recipe import Count, Model, Section
 
@@ -29,6 +30,7 @@ class Classifier(nn.Module):
 
     scale: Tensor
     offset: Tensor
+    layout: torch.memory_format
 
     def __init__(
         self, architecture: Model, network: nn.Module, preprocessing: Preprocessing, classes: list[str]
@@ -41,9 +43,11 @@ class Classifier(nn.Module):
         self.backbone = network
         self.views, self.training_size = preprocessing.views, preprocessing.size
         self.eval()
-        self.head = self._take_head()
-        use_fast_kernels(self.backbone)
-        self.to(memory_format=torch.channels_last)
+        self.head, self.flaw = take_head(network, self._try_network, architecture, len(classes))
+        self.fixed = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+        if self.layout == torch.channels_last:
+            use_fast_kernels(network)
+            self.to(memory_format=self.layout)
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self.head(self.features(images))
@@ -65,7 +69,7 @@ class Classifier(nn.Module):
             rows = (planes @ self._resampling(width, side, size).T).permute(0, 2, 3, 1).reshape(count, height, -1)
             pixels = torch.bmm(self._resampling(height, side, size).expand(count, -1, -1), rows)
             planes = pixels.view(count, size, size, channels).permute(0, 3, 1, 2)
-        return planes.contiguous(memory_format=torch.channels_last)
+        return planes.to(memory_format=self.layout)
 
     def first_convolution(self) -> nn.Conv2d | None:
         return next((layer for layer in self.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
@@ -95,36 +99,18 @@ class Classifier(nn.Module):
         """Blank input of the right shape."""
         return torch.zeros(count, *self.preprocessing.stored_shape, dtype=torch.uint8, device=self.scale.device)
 
-    @torch.no_grad()
-    def _take_head(self) -> nn.Module:
-        """Split off the linear layer that ends the network, or add one to a network that ends in features."""
-        outputs: dict[str, Tensor] = {}
-        hooks = [
-            layer.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
-            for name, layer in self.backbone.named_modules()
-            if isinstance(layer, nn.Linear)
-        ]
-        try:
-            result = self.features(self.example())
-        except (RuntimeError, AssertionError, ValueError) as error:
-            raise ClasslabError(
-                f"{self.architecture.name} cannot take {self.preprocessing.size} px images "
-                f"({first_line(error)}). Change data.image_size."
-            ) from error
-        for hook in hooks:
-            hook.remove()
-        if not isinstance(result, Tensor) or result.ndim != 2:
-            raise ClasslabError(f"{self.architecture.name} must return one row of numbers an image. Flatten it.")
-        last = next((name for name, output in outputs.items() if output is result), None)
-        if last and not hasattr(self.backbone, "reset_classifier"):  # timm has removed its own head
-            head = self.backbone.get_submodule(last)
-            self.backbone.set_submodule(last, nn.Identity())
-            if result.shape[1] == len(self.classes):
-                return head
-            result = self.features(self.example())
-        elif self.architecture.takes("num_classes"):  # logits already, from some other kind of layer
-            return nn.Identity()
-        return nn.Linear(result.shape[1], len(self.classes))
+    def _try_network(self) -> Tensor:
+        """Its output for blank images. One that calls `view` on its planes cannot have the faster layout."""
+        for self.layout in (torch.channels_last, torch.contiguous_format):
+            try:
+                return self.features(self.example())
+            except (RuntimeError, AssertionError, ValueError) as error:
+                failure = error
+        kind = "grey" if len(self.preprocessing.mean) == 1 else "colour"
+        raise ClasslabError(
+            f"{self.architecture.name} cannot take {kind} images of {self.preprocessing.size} px "
+            f"({first_line(failure)}). Change data.image_size, the data or the network."
+        ) from failure
 
 
 def lead(logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from classlab.data.augment import augment, draw
 from classlab.data.split import Dataset, Split, channel_statistics
 from classlab.models.classifier import Classifier
 from classlab.recipe import Recipe
+from classlab.training.evaluate import surest_mistakes
 from classlab.training.schedules import rate_shares
 from classlab.training.stages import batch_sizes, epoch_length, plan_stages
 
@@ -43,20 +45,19 @@ def setup_exhibits(model: Classifier, data: Dataset, recipe: Recipe, statistics_
     }
 
 
-def prediction_galleries(split: Split, logits: Tensor, classes: list[str]) -> dict[str, list[Tile]]:
+def prediction_galleries(split: Split, logits: Tensor, data: Dataset) -> dict[str, list[Tile]]:
     confidence, predicted = logits.softmax(1).max(1)
-    wrong = predicted != split.labels
+    classes, wrong = data.classes, predicted != split.labels
 
     def tiles(positions: Tensor) -> list[Tile]:
         return [
             _tile(image, [classes[split.labels[at]], f"→ {classes[predicted[at]]}", f"{confidence[at]:.0%}"])
-            | {"wrong": bool(wrong[at])}
+            | {"wrong": bool(wrong[at]), "file": data.paths.get(int(split.rows[at]), Path()).name}
             for at, image in zip(positions.tolist(), split.inputs(positions), strict=True)
         ]
 
     anywhere = torch.from_numpy(np.random.RandomState(0).permutation(len(split))[:TILES])
-    surest = (confidence * wrong).argsort(descending=True)[: min(TILES, int(wrong.sum()))]
-    return {"predictions": tiles(anywhere), "mistakes": tiles(surest)}
+    return {"predictions": tiles(anywhere), "mistakes": tiles(surest_mistakes(logits, split.labels, TILES))}
 
 
 def _tile(pixels: Tensor, caption: list[str]) -> Tile:

@@ -15,7 +15,9 @@ class Average:
     def __init__(self, module: nn.Module, steps: float, saved: Weights) -> None:
         self.steps = steps
         tensors = module.state_dict() if steps > 1 else {}
-        self.live = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+        self.live = {
+            name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.isfinite().all()
+        }
         self._trained: Weights = {}
         self.weights = {name: live.clone().copy_(saved.get(name, live)) for name, live in self.live.items()}
 

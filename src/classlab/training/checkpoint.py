@@ -12,7 +12,20 @@ import torch
 from classlab.errors import ClasslabError, first_line
 from classlab.files import atomic_file
 from classlab.models.store import Weights
-from classlab.run import FORMAT, Row, check_format
+from classlab.run import FORMAT, Row, Run, check_format
+
+ORIGINS = {
+    "run": "it belongs to another run",
+    "classes": "the class names have changed",
+    "train": "the training images or their labels have changed",
+    "val": "the validation images or their labels have changed",
+    "test": "the test images or their labels have changed",
+    "weights": "the weights that the model starts from have changed",
+}
+
+
+class Mismatch(ClasslabError):
+    """The run is sound, but cannot continue on what is here now."""
 
 
 @dataclass
@@ -57,3 +70,16 @@ class State:
                 f"{path} is damaged, or not a classlab checkpoint ({first_line(Exception(cause))}). "
                 "Restore it, or delete it to train this run again from the start."
             ) from error
+
+
+def load_state(run: Run, origin: dict[str, str]) -> State:
+    """The checkpoint's state, or a fresh one where there is no checkpoint yet."""
+    if not run.checkpoint_path.exists():
+        return State(origin)
+    state = State.load(run.checkpoint_path)
+    for key, change in ORIGINS.items():
+        if state.origin.get(key) != origin.get(key):
+            raise Mismatch(
+                f"Cannot continue from {run.checkpoint_path}: {change}. Put back what was there, or start a new run."
+            )
+    return state

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from classlab.data.cache import cached_array
-from classlab.data.split import Split
+from classlab.data.split import Split, digest
 from classlab.hardware import Hardware, threads
 from classlab.models.classifier import Classifier, lead
 from classlab.models.store import weights_digest
@@ -56,9 +56,13 @@ def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Spli
         with threads(hardware.feature_threads or torch.get_num_threads()):
             yield from _outputs(model, model.features, split, hardware, "Computing features")
 
+    # A user may have edited the network's code, which only its output shows. More threads would round it otherwise.
+    with torch.no_grad(), threads(1):
+        sample = model.eval().features(hardware.send(next(split.batches(2))))
     architecture = model.architecture
     key = [
         [architecture.target, architecture.name, architecture.arguments, weights_digest(model.backbone)],
+        digest(sample.cpu().contiguous().numpy()),
         [
             model.preprocessing.model_dump(exclude={"views"}),
             split.fingerprint,
@@ -73,6 +77,13 @@ def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Spli
 def confusion_matrix(logits: Tensor, labels: Tensor) -> Tensor:
     classes = logits.shape[1]
     return (labels.cpu() * classes + logits.argmax(1)).bincount(minlength=classes**2).view(classes, classes)
+
+
+def surest_mistakes(logits: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Their positions, the most confident first."""
+    confidence, predicted = logits.softmax(1).max(1)
+    wrong = predicted != labels
+    return (confidence * wrong).argsort(descending=True)[: min(count, int(wrong.sum()))]
 
 
 def score(logits: Tensor, labels: Tensor) -> dict[str, float]:

@@ -51,6 +51,7 @@ class Trainer:
         if min(self.sizes) < self.team.size:
             raise ClasslabError(f"A batch must give each of {self.team.size} processes an image. Use fewer.")
         frozen_layers(self.model, self.stages[0], self.recipe)  # refuses a mistyped name before any training
+        self._masks = _not_finite(dict(self.model.named_buffers()))  # as attention's may be, from the start
         self._load(self.state.model)
         self._saved_at = time.monotonic()
 
@@ -198,7 +199,7 @@ class Trainer:
         frozen = stage.backbone_lr is None
         live = self.model.head.state_dict(prefix="head.") if frozen else self.model.state_dict()
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
-        self._require_finite(all(parameter.sum().isfinite() for parameter in weights.values()))
+        self._require_finite(_not_finite(weights) <= self._masks)
         return weights
 
     def _load(self, weights: Weights) -> None:
@@ -223,3 +224,7 @@ class Trainer:
             return None
         counts = torch.tensor(self.data.class_counts()["train"])
         return (counts.sum() / counts.count_nonzero() / counts).nan_to_num(posinf=0).to(self.hardware.device)
+
+
+def _not_finite(weights: Weights) -> set[str]:
+    return {name for name, tensor in weights.items() if not tensor.sum().isfinite()}

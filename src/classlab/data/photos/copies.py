@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from classlab.data.photos.listing import Photo
 from classlab.data.photos.store import Store
 
-PRECEDENCE = {"test": 0, "val": 1, "train": 2, None: 2}  # a copy stays where it is held out
 THUMBNAIL_TOLERANCE = 2.0  # grey levels, root mean square
 BLOCK = 512
 
@@ -18,7 +17,7 @@ BLOCK = 512
 def drop_identical(photos: list[Photo], store: Store) -> None:
     """Use each picture once, and not at all where its copies disagree about the label."""
     copies = defaultdict(list)
-    for photo in sorted(photos, key=lambda photo: PRECEDENCE[photo.split]):
+    for photo in sorted(photos, key=_precedence):
         copies[store.digests[photo.row]].append(photo)
     for first, *others in copies.values():
         rival = next((other for other in others if other.label != first.label), None)
@@ -29,7 +28,7 @@ def drop_identical(photos: list[Photo], store: Store) -> None:
 
 
 def drop_leaks(photos: list[Photo], store: Store) -> None:
-    """Leave out resized or re-saved copies of held-out pictures. Within one split they do no harm."""
+    """Leave out resized or re-saved copies that would cross splits. Within one split they do no harm."""
     family = list(range(len(photos)))
 
     def head(member: int) -> int:
@@ -41,11 +40,16 @@ def drop_leaks(photos: list[Photo], store: Store) -> None:
     for a, b in _nearest_pairs(store.thumbnails[[photo.row for photo in photos]]):
         one, other = photos[a], photos[b]
         if one.label == other.label and _look_alike(store.pixels[one.row], store.pixels[other.row]):
-            first, second = sorted((head(a), head(b)), key=lambda member: PRECEDENCE[photos[member].split])
+            first, second = sorted((head(a), head(b)), key=lambda member: _precedence(photos[member]))
             family[second] = first
     for member, photo in enumerate(photos):
         if (kept := photos[head(member)]).split != photo.split:
             photo.problem = f"a copy of {kept.path}"
+
+
+def _precedence(photo: Photo) -> int:
+    """A picture stays where it is held out, unless the weights have trained on it already."""
+    return -1 if photo.earlier == "train" else {"test": 0, "val": 1, "train": 2, None: 2}[photo.split]
 
 
 def _nearest_pairs(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -66,6 +70,6 @@ def _nearest_pairs(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
 
 def _look_alike(one: np.ndarray, other: np.ndarray) -> bool:
     """No region differs much, and the difference overall is slight beside the picture's own contrast."""
-    pair = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([one, other])).permute(0, 3, 1, 2).float(), 32)
+    pair = F.adaptive_avg_pool2d(torch.from_numpy(np.stack([one, other])).permute(0, 3, 1, 2).float(), 16)
     difference = (pair[0] - pair[1]).abs()
     return bool(difference.max() <= 24 and difference.mean() <= 0.06 * pair[0].std((1, 2)).mean())

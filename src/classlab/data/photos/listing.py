@@ -25,12 +25,15 @@ class Photo:
     problem: str | None = None  # why it is left out
     content: str = ""  # a digest of the file's bytes
     row: int = -1  # in the store of pixels
+    earlier: str | None = None  # its split in this run, or in those behind the starting weights
 
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `Training`, `test_set` or `seg_train` stands for."""
     for split, words in SPLIT_WORDS.items():
-        if re.fullmatch(rf"(seg_)?({words})([ _-]?(set|data|dataset|images|\d+))?", name.strip().lower()):
+        if re.fullmatch(
+            rf"(seg_)?({words})([ _-]?(set|data|dataset|images|photos|pictures|\d+))?", name.strip().lower()
+        ):
             return split
     return None
 

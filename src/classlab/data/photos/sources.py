@@ -7,44 +7,55 @@ import torch
 
 from classlab.data.cache import read_only_tensor
 from classlab.data.photos.copies import drop_identical, drop_leaks
-from classlab.data.photos.listing import Photo, list_folder
+from classlab.data.photos.history import Past
+from classlab.data.photos.listing import Photo, list_folder, split_named
 from classlab.data.photos.splitting import hold_out
 from classlab.data.photos.store import Store, store_photos
 from classlab.data.split import VAL_FRACTION, Dataset, Split, digest
 from classlab.errors import ClasslabError
 from classlab.recipe import Share
+from classlab.run import FileRecord
+from classlab.scores import LOPSIDED
 
 TEST_FRACTION = 0.15
-TINY_CLASS, LOPSIDED, NAMED = 10, 5, 5
+TINY_CLASS, NAMED = 10, 5
 
 
 def folder(
     path: str,
     size: int,
     val_fraction: float | None,
-    earlier: dict[str, str],
-    only_earlier: bool,
+    past: Past,
     test_fraction: Share | None = None,
 ) -> Dataset:
-    return _dataset(list_folder(Path(path)), Path(path), size, val_fraction, test_fraction, earlier, only_earlier)
+    photos, depth = list_folder(Path(path)), len(Path(path).parts)
+    inner = {name for photo in photos if not photo.split for name in photo.path.parts[depth + 1 : -1]}
+    data = _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
+    if len(set(map(split_named, inner)) - {None}) > 1:
+        data.notices.append(
+            "The splits inside your class folders are pooled, and new ones are drawn. "
+            "To keep yours, put them above the classes, as in train/CLASS."
+        )
+    return data
 
 
 def csv(
     path: str,
     size: int,
     val_fraction: float | None,
-    earlier: dict[str, str],
-    only_earlier: bool,
+    past: Past,
     test_fraction: Share | None = None,
     path_column: str | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
     encoding: str | None = None,
+    image_folder: str = "",
 ) -> Dataset:
     from classlab.data.photos.table import list_table
 
-    photos = list_table(Path(path), {"path": path_column, "label": label_column, "split": split_column}, encoding)
-    return _dataset(photos, Path(path), size, val_fraction, test_fraction, earlier, only_earlier)
+    columns = {"path": path_column, "label": label_column, "split": split_column}
+    photos = list_table(Path(path), columns, encoding, image_folder)
+    return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
 
 
 def _dataset(
@@ -53,28 +64,42 @@ def _dataset(
     size: int,
     val_fraction: float | None,
     test_fraction: float | None,
-    earlier: dict[str, str],
-    only_earlier: bool,
+    past: Past,
 ) -> Dataset:
     def usable() -> list[Photo]:
         return [photo for photo in photos if not photo.problem]
 
-    store = store_photos(photos, location, size)
+    store = store_photos(photos, location, size, past.shape)
     if store is None:
         reason = f" ({photos[0].path}: {photos[0].problem})" if photos else ""
         raise ClasslabError(
             f"{location} gives no usable images{reason}. "
-            "A folder needs one subfolder for each class; a table's paths are relative to the table."
+            + (
+                "It needs one subfolder for each class."
+                if location.is_dir()
+                else "Paths are relative to the table; if the images are elsewhere, add +data.image_folder=FOLDER."
+            )
         )
     fractions = _fractions({photo.split for photo in usable()}, val_fraction, test_fraction, location)
+    own = {file["content"]: file["split"] for file in past.own if "split" in file}
+    left_out = {file["content"]: file["left_out"] for file in past.own if file["content"] not in own}
+    inherited = {
+        photo.content: past.inherited.split(photo.content, photo.path, store.thumbnails[photo.row])
+        for photo in usable()
+        if past.inherited.splits
+    }
     for photo in usable():
-        if only_earlier and photo.content not in earlier:
+        photo.earlier = own.get(photo.content) or inherited.get(photo.content)
+        if photo.content in left_out:
+            photo.problem = left_out[photo.content]
+        elif past.shape and photo.content not in own:
             photo.problem = "not part of the run"
-        elif photo.split in ("val", "test") and earlier.get(photo.content) == "train":
+        elif photo.split in ("val", "test") and photo.earlier == "train":
             photo.problem = "trained on before"
     drop_identical(usable(), store)
-    hold_out([photo for photo in usable() if photo.split in (None, "train")], fractions, location, earlier)
-    drop_leaks(usable(), store)
+    hold_out([photo for photo in usable() if photo.split in (None, "train")], fractions, location)
+    if any(photo.content not in own for photo in usable()):  # or the run has settled this already
+        drop_leaks(usable(), store)
 
     classes = sorted({photo.label for photo in usable() if photo.split == "train"})
     if strays := sorted({f"{photo.label} ({photo.split})" for photo in usable() if photo.label not in classes}):
@@ -85,13 +110,19 @@ def _dataset(
         name: _split([photo for photo in usable() if photo.split == name], store, classes)
         for name in ("train", "val", "test")
     }
-    files = [
-        {"path": str(photo.path), "label": photo.label, "content": photo.content}
-        | ({"left_out": photo.problem} if photo.problem else {"split": str(photo.split)})
-        for photo in photos
-    ]
+    files = [_record(photo, store) for photo in photos]
     notices = _file_notices(photos, location) + _class_notices(usable())
-    return Dataset(classes, splits["train"], splits["val"] or None, splits["test"] or None, notices, files=files)
+    if kept := sum(photo.split == inherited.get(photo.content) for photo in usable()):
+        notices.append(f"{kept:,} files keep the split that they had for model.weights, whatever the fractions.")
+    val, test, paths = splits["val"] or None, splits["test"] or None, {photo.row: photo.path for photo in usable()}
+    return Dataset(classes, splits["train"], val, test, notices, files=files, paths=paths)
+
+
+def _record(photo: Photo, store: Store) -> FileRecord:
+    record = {"path": str(photo.path), "label": photo.label, "content": photo.content}
+    if photo.problem:
+        return record | {"left_out": photo.problem}
+    return record | {"split": str(photo.split), "thumbnail": store.thumbnails[photo.row].tobytes().hex()}
 
 
 def _fractions(given: set[str | None], val: float | None, test: float | None, location: Path) -> dict[str, float]:

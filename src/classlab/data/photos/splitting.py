@@ -9,10 +9,10 @@ from classlab.data.cache import entry_path, read_record, write_record
 from classlab.data.photos.listing import Photo
 
 
-def hold_out(photos: list[Photo], fractions: dict[str, float], location: Path, earlier: dict[str, str]) -> None:
+def hold_out(photos: list[Photo], fractions: dict[str, float], location: Path) -> None:
     """Give each photo a split: the one that it has had before, or else wherever its class is short.
 
-    The cache remembers each content digest's split. `earlier`, a run's record, outranks it for this call alone.
+    The cache remembers each content digest's split. `photo.earlier` outranks it for this call alone.
     """
     ledger = entry_path("splits", [str(location), fractions]).with_suffix(".json")
     with FileLock(ledger.with_suffix(".lock")):
@@ -26,8 +26,8 @@ def hold_out(photos: list[Photo], fractions: dict[str, float], location: Path, e
         if (updated := {photo.content: photo.split for photo in photos} | remembered) != remembered:
             write_record(ledger, updated)
     for photo in photos:
-        if earlier.get(photo.content) in ("train", *fractions):
-            photo.split = earlier[photo.content]
+        if photo.earlier in ("train", *fractions):
+            photo.split = photo.earlier
 
 
 def _fill(members: list[Photo], fractions: dict[str, float]) -> None:

@@ -31,14 +31,19 @@ def content_digest(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def store_photos(photos: list[Photo], location: Path, size: int) -> Store | None:
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
+    return np.asarray(image.resize((4, 4), Image.Resampling.BOX)).flatten()
+
+
+def store_photos(photos: list[Photo], location: Path, size: int, shape: Shape | None = None) -> Store | None:
     """Give each photo its `content` and `row`, or a `problem`. None if no photo can be read."""
     index = entry_path("photos", str(location))
     with FileLock(index.with_suffix(".lock")):
         shapes = _identify([photo for photo in photos if not photo.problem], index.with_suffix(".json"))
         if not shapes:
             return None
-        shape = stored_shape(shapes, size)
+        shape = shape or stored_shape(shapes, size)
         path = entry_path("photos", [str(location), shape])
         return _decode([photo for photo in photos if not photo.problem], path, shape)
 
@@ -94,12 +99,9 @@ def _decode(photos: list[Photo], path: Path, shape: Shape) -> Store | None:
 
         def append(photo: Photo, pixels: np.ndarray) -> None:
             if photo.content not in rows:
-                thumbnail = Image.fromarray(pixels.squeeze(2) if shape[2] == 1 else pixels).resize(
-                    (4, 4), Image.Resampling.BOX
-                )
                 file.write(pixels.data)
                 rows[photo.content] = len(entries)
-                entries.append([photo.content, digest(pixels), thumbnail.tobytes().hex()])
+                entries.append([photo.content, digest(pixels), thumbnail(pixels).tobytes().hex()])
 
         known = len(entries)
         file.seek(known * row_bytes)

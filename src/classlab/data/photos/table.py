@@ -20,7 +20,9 @@ HEADINGS = {
 Line = tuple[int, list[str]]
 
 
-def list_table(table: Path, columns: dict[str, str | None], encoding: str | None = None) -> list[Photo]:
+def list_table(
+    table: Path, columns: dict[str, str | None], encoding: str | None = None, folder: str = ""
+) -> list[Photo]:
     """The table's rows. `columns` may name the path, label and split columns; otherwise their headings tell."""
     if not table.is_file() or table.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         hint = "For a folder, use data=folder." if table.is_dir() else "Check the path, or save the sheet as CSV."
@@ -33,9 +35,12 @@ def list_table(table: Path, columns: dict[str, str | None], encoding: str | None
     for role, found in places.items():
         if len(found) > 1 or (columns[role] and not found):
             choices = ", ".join(header[place] for place in found or range(len(header)))
-            raise ClasslabError(f"Which column of {table} is the {role}? Set data.{role}_column to one of: {choices}.")
+            raise ClasslabError(
+                f"Which column of {table} is the {role}? "
+                f"Rename the columns or, in training, set data.{role}_column to one of: {choices}."
+            )
 
-    photos = []
+    photos, base = [], table.parent / Path(folder).expanduser()
     for number, cells in lines:
         if any(cells[len(header) :]):
             raise ClasslabError(f"Line {number} of {table} has more cells than the header. Quote cells with commas.")
@@ -43,7 +48,7 @@ def list_table(table: Path, columns: dict[str, str | None], encoding: str | None
         if cells[: len(header)] == header or cells[0].startswith("# "):
             continue
         name, label, split = (cells[places[role][0]] if places[role] else None for role in HEADINGS)
-        photo = Photo(table.parent / (name or "").replace("\\", "/"), as_label(label or ""), split_named(split or ""))
+        photo = Photo(base / (name or "").replace("\\", "/"), as_label(label or ""), split_named(split or ""))
         if not name or not label:
             photo.problem = f"line {number} has no {'label' if name else 'path'}"
         elif split is not None and not photo.split:
@@ -65,7 +70,7 @@ def _find_header(table: Path, text: str, columns: dict[str, str | None]) -> tupl
                 return cells, lines[position + 1 :]
     raise ClasslabError(
         f"{table} has no header row with a path and a label column. "
-        "Add one (path,label), or name yours with data.path_column and data.label_column."
+        "Add one (path,label) or, in training, name yours with data.path_column and data.label_column."
     )
 
 
