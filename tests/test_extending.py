@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, noise, summary, weights, write_photos
+from helpers import ROOT, epoch_rows, noise, summary, weights, write_photos
 from torch import nn
 
 import classlab
@@ -29,6 +29,10 @@ class Tutorial(nn.Module):
 
     def forward(self, images):
         return self.out(self.pool(self.conv(images)).view(len(images), -1) * self.mask.softmax(0)[0])
+
+
+def all_fixed(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 50), nn.Linear(50, num_classes)).requires_grad_(False)
 
 
 def softmax_ending(num_classes):
@@ -95,6 +99,11 @@ def test_a_misleading_ending_is_refused_unless_its_run_has_begun(train, cli, own
         train(*own(network), code=143)
     cli("train", "resume=run", "--config-dir=mine")
     assert f"{summary('run')['test']['accuracy']:.2%}" in cli("evaluate", "run", "--config-dir=mine").out
+
+
+def test_the_head_always_trains(train, own):
+    first, last = epoch_rows(train(*own(all_fixed)))
+    assert last["val_loss"] < first["val_loss"]
 
 
 def test_an_output_of_another_width_gets_a_head(train, own):

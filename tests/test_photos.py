@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import struct
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import threading
 import time
 import zlib
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -144,7 +146,6 @@ def tagged(path):
 
 def converted(path):
     copied(path)
-    path.with_stem(f"copy {path.stem}").with_suffix(".jpg").rename(path.with_suffix(".jpg"))
     path.unlink()
 
 
@@ -152,23 +153,44 @@ def copied(path):
     Image.open(path).resize((240, 160)).save(path.with_stem(f"copy {path.stem}").with_suffix(".jpg"), quality=90)
 
 
-@pytest.mark.parametrize("change", [tagged, converted, copied])
-def test_a_changed_file_of_a_trained_picture_is_never_held_out(train, cli, interrupt, change):
+@pytest.mark.parametrize(("change", "size"), [(tagged, 30), (converted, 64), (copied, 64)])
+def test_a_changed_file_of_a_trained_picture_is_never_held_out(train, cli, interrupt, change, size):
     def pictures(run, *wanted):
         files = [file for file in Run(Path(run)).files() if file.get("split") in wanted]
         return {(file["label"], Path(file["path"]).stem.split()[-1]) for file in files}
 
     photos = ["data=folder", f"data.path={write_photos('photos')}"]
-    train(*photos, name="first")
+    train(*photos, f"data.image_size={size}", name="first")
     for path in list(Path("photos").rglob("*.png")):
         change(path)
     write_photos("photos", first=100)
-    assert "30 images from the model's training split" in cli("evaluate", "first", "--data=photos").out
+    known = 60 if change is copied else 30
+    assert f"{known} images from the model's training split" in cli("evaluate", "first", "--data=photos").out
     interrupt(2)
     train(*photos, "model.weights=first", code=143)
     cli("train", "resume=run")
     held_out = pictures("run", "val", "test")
     assert len(held_out) >= 15 and held_out.isdisjoint(pictures("first", "train") | pictures("run", "train"))
+
+
+def test_training_on_a_tagged_copy_outranks_holding_out_the_original(train):
+    train("data=folder", f"data.path={write_photos('photos')}", name="first")
+    for path in list(write_photos("tagged").rglob("*.png")):
+        tagged(path)
+    train("data=folder", "data.path=tagged", "model.weights=first", "data.val_fraction=0", "data.test_fraction=0")
+    assert list(load("model.weights=run").splits) == ["train"]
+
+
+def test_a_fixed_cameras_new_shots_are_not_taken_for_old_ones(train, cli):
+    random, scene = np.random.default_rng(0), np.asarray(picture(0, (64, 64)))
+    for day, (name, level), number in product(("mon", "tue"), (("dark", 0), ("light", 200)), range(20)):
+        shot, (top, left) = scene + random.integers(0, 8, scene.shape, np.uint8), random.integers(0, 60, 2)
+        shot[top : top + 4, left : left + 4] = level
+        Path(day, name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(shot).save(f"{day}/{name}/{number}.png")
+    train("data=folder", "data.path=mon")
+    mistaken = re.search(r"(\d+) images from the model", cli("evaluate", "run", "--data=tue").out)
+    assert not mistaken or int(mistaken[1]) <= 4  # of 40: the nearest may have the same name by chance
 
 
 def test_new_pictures_under_old_names_are_new(train):
@@ -199,13 +221,14 @@ def test_splits_inside_classes_are_not_pooled_silently():
     assert "above the classes" in load().notices[-1]
 
 
-def test_a_tables_images_may_be_in_another_folder(train, cli):
-    paths = write_photos("sheet/my images (1)").rglob("*.png")
+@pytest.mark.parametrize("folder", ["my images (1)", "2024"])
+def test_a_tables_images_may_be_in_another_folder(train, cli, folder):
+    paths = write_photos(f"sheet/{folder}").rglob("*.png")
     rows = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in paths]
     Path("sheet/labels.csv").write_text("\n".join(["file,label", *rows]))
     train("data=csv", "data.path=sheet/labels.csv", code=1)
     assert "+data.image_folder=" in train.result.err
-    train("data=csv", "data.path=sheet/labels.csv", "+data.image_folder=my images (1)")
+    train("data=csv", "data.path=sheet/labels.csv", f"+data.image_folder={folder}")
     assert "Images    40" in cli("evaluate", "run", "--data=sheet/labels.csv").out
 
 

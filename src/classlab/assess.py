@@ -8,10 +8,11 @@ import torch
 
 from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
-from classlab.data.photos.history import History
+from classlab.data.photos.history import History, Marks
 from classlab.data.photos.listing import Photo, list_folder
 from classlab.data.photos.store import content_digest, thumbnail
 from classlab.data.photos.table import list_table
+from classlab.data.split import digest
 from classlab.display import SPLIT_TITLES
 from classlab.errors import ClasslabError, did_you_mean
 from classlab.hardware import Hardware
@@ -84,8 +85,9 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
                 rows.append(result.logits)
                 labels.append(index[photo.label])
                 paths.append(photo.path)
-                if history.splits:
-                    seen += history.split(content_digest(photo.path), photo.path, thumbnail(result.pixels)) == "train"
+                if history.runs:
+                    marks = content_digest(photo.path), digest(result.pixels), thumbnail(result.pixels)
+                    seen += history.split(Marks(photo.path, *marks)) == "train"
             advance(1)
     if not rows:
         raise ClasslabError(f"{location} gives no labelled images. It needs one subfolder for each class.")

@@ -22,6 +22,5 @@ class Lineage:
             weights = run.recipe().model.weights
         return cls(runs, weights)
 
-    def files(self) -> list[FileRecord]:
-        """From the oldest run to the newest."""
-        return [file for run in reversed(self.runs) for file in run.files()]
+    def files(self) -> list[list[FileRecord]]:
+        return [run.files() for run in self.runs]

@@ -78,7 +78,7 @@ def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:
 
     def quoted(override: str) -> str:
         key, _, value = override.partition("=")
-        if key not in PATH_KEYS or re.fullmatch(r"[\w/.-]*|['\"].*|.*\$\{.*", value, re.ASCII):
+        if key not in PATH_KEYS or re.fullmatch(r"(?![\d.-]+$)[\w/.-]*|['\"].*|.*\$\{.*", value, re.ASCII):
             return override
         paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
         return f"{key}=" + ",".join('"{}"'.format(path.rstrip("\\").replace('"', '\\"')) for path in paths)
@@ -137,7 +137,8 @@ def resumed_recipe(run: Run, overrides: Sequence[str], config_dirs: Sequence[Pat
         key = override.key_or_group
         section, _, name = key.rpartition(".")
         if key == "logger":
-            config[key] = to_recipe(compose_config([str(override.input_line)], config_dirs)).logger.model_dump()
+            with plain_errors(overrides, config_dirs):
+                config[key] = to_recipe(_compose([str(override.input_line)], config_dirs)).logger.model_dump()
         elif key in dict(flatten(config)):
             config.get(section, config)[name] = override.value()
         elif not key.startswith("hydra"):

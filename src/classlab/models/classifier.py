@@ -44,7 +44,7 @@ class Classifier(nn.Module):
         self.views, self.training_size = preprocessing.views, preprocessing.size
         self.eval()
         self.head, self.flaw = take_head(network, self._try_network, architecture, len(classes))
-        self.fixed = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+        self.fixed = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
         if self.layout == torch.channels_last:
             use_fast_kernels(network)
             self.to(memory_format=self.layout)

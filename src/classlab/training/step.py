@@ -29,7 +29,7 @@ class Stepper:
             layer.requires_grad_(False)
         self.optimizer = build_optimizer(model, stage, recipe, hardware.precision)
         for name in model.fixed:  # by the network's author; with no gradient, an optimizer passes them by
-            model.get_parameter(name).requires_grad_(False)
+            model.backbone.get_parameter(name).requires_grad_(False)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         # Wrappers stay out of `model`, so saved weights never carry their prefixes.
         network: nn.Module = team.wrap(model.head if stage.on_features else model)

@@ -1,40 +1,37 @@
-"""The splits that earlier runs gave to photos."""
+"""The splits that earlier runs gave to photos, which may since have been tagged, renamed, resized or converted."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from classlab.data.decode import Shape
-from classlab.data.photos.copies import THUMBNAIL_TOLERANCE
 from classlab.run import FileRecord
+
+CLOSE, APART = 3.0, 6.0  # between thumbnails, in grey levels, root mean square
+
+
+class Marks(NamedTuple):
+    """What a photo is known by."""
+
+    path: Path
+    content: str
+    pixels: str  # a digest of them, as stored
+    thumbnail: np.ndarray
 
 
 class History:
-    """Knows a photo by its bytes or, once it has been tagged, resized or converted, by its thumbnail."""
+    def __init__(self, runs: Iterable[list[FileRecord]]) -> None:
+        """The files.json of each run, the newest first."""
+        self.runs = [_Album(used) for files in runs if (used := [file for file in files if "split" in file])]
 
-    def __init__(self, files: Iterable[FileRecord] = ()) -> None:
-        """`files` go from the oldest run to the newest."""
-        self.splits: dict[str, str] = {}
-        self._by_thumbnail: dict[str, list[str]] = defaultdict(list)
-        self._by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for file in files:
-            if "split" in file and self.splits.get(content := file["content"]) != "train":
-                self.splits[content] = file["split"]
-            if "thumbnail" in file:
-                self._by_thumbnail[file["thumbnail"]].append(file["content"])
-                self._by_name[Path(file["path"]).stem].append((file["thumbnail"], file["content"]))
-
-    def split(self, content: str, path: Path, thumbnail: np.ndarray) -> str | None:
-        """The photo's latest split, or `train` if any of the runs trained on it."""
-        if content in self.splits:
-            return self.splits[content]
-        # Many shots of a fixed camera have close thumbnails, so a close one needs the same name as well.
-        namesakes = [known for other, known in self._by_name.get(path.stem, []) if _close(thumbnail, other)]
-        found = [self.splits[known] for known in namesakes + self._by_thumbnail.get(thumbnail.tobytes().hex(), [])]
-        return "train" if "train" in found else next(reversed(found), None)
+    def split(self, photo: Marks) -> str | None:
+        """`train` if any of the runs trained on the photo, and otherwise its latest split."""
+        splits = [file["split"] for run in self.runs if (file := run.find(photo))]
+        return "train" if "train" in splits else next(iter(splits), None)
 
 
 @dataclass(frozen=True)
@@ -46,6 +43,34 @@ class Past:
     shape: Shape | None  # given to load a run's own photos and no others, as its model takes them
 
 
-def _close(thumbnail: np.ndarray, other: str) -> bool:
-    pixels = np.frombuffer(bytes.fromhex(other), np.uint8).reshape(16, -1)  # grey spreads over colour's channels
-    return bool(np.square(thumbnail.reshape(16, -1) - pixels.astype(float)).mean() <= THUMBNAIL_TOLERANCE**2)
+class _Album:
+    """One run's photos. Those of early releases have no pixels or thumbnail."""
+
+    def __init__(self, files: list[FileRecord]) -> None:
+        self.files = [file for file in files if "thumbnail" in file]
+        self.exact = {file[key]: file for file in files for key in ("content", "pixels") if key in file}
+
+    def find(self, photo: Marks) -> FileRecord | None:
+        if (found := self.exact.get(photo.content) or self.exact.get(photo.pixels)) or not self.files:
+            return found
+        order, brightness, points = self._by_brightness
+        point = _point(photo.thumbnail)
+        start, end = brightness.searchsorted(point.mean() + np.float32([-APART, APART]))
+        distances = np.linalg.norm(points[start:end] - point, axis=1) / len(point) ** 0.5
+        if distances.min(initial=APART) > CLOSE:
+            return None
+        nearest = self.files[order[start + distances.argmin()]]
+        # Among many that look alike, as a fixed camera's shots do, the nearest may be so by chance.
+        stands_out = (distances < APART).sum() == 1
+        return nearest if stands_out or Path(nearest["path"]).stem == photo.path.stem else None
+
+    @cached_property
+    def _by_brightness(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Close thumbnails are about equally bright, which spares comparing with them all."""
+        points = np.stack([_point(np.frombuffer(bytes.fromhex(file["thumbnail"]), np.uint8)) for file in self.files])
+        order = points.mean(1).argsort(kind="stable")
+        return order, points.mean(1)[order], points[order]
+
+
+def _point(thumbnail: np.ndarray) -> np.ndarray:
+    return thumbnail.repeat(48 // len(thumbnail)).astype(np.float32)  # grey spreads over three channels

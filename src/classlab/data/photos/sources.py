@@ -7,7 +7,7 @@ import torch
 
 from classlab.data.cache import read_only_tensor
 from classlab.data.photos.copies import drop_identical, drop_leaks
-from classlab.data.photos.history import Past
+from classlab.data.photos.history import Marks, Past
 from classlab.data.photos.listing import Photo, list_folder, split_named
 from classlab.data.photos.splitting import hold_out
 from classlab.data.photos.store import Store, store_photos
@@ -83,11 +83,7 @@ def _dataset(
     fractions = _fractions({photo.split for photo in usable()}, val_fraction, test_fraction, location)
     own = {file["content"]: file["split"] for file in past.own if "split" in file}
     left_out = {file["content"]: file["left_out"] for file in past.own if file["content"] not in own}
-    inherited = {
-        photo.content: past.inherited.split(photo.content, photo.path, store.thumbnails[photo.row])
-        for photo in usable()
-        if past.inherited.splits
-    }
+    inherited = {photo.content: past.inherited.split(_marks(photo, store)) for photo in usable() if past.inherited.runs}
     for photo in usable():
         photo.earlier = own.get(photo.content) or inherited.get(photo.content)
         if photo.content in left_out:
@@ -122,7 +118,12 @@ def _record(photo: Photo, store: Store) -> FileRecord:
     record = {"path": str(photo.path), "label": photo.label, "content": photo.content}
     if photo.problem:
         return record | {"left_out": photo.problem}
-    return record | {"split": str(photo.split), "thumbnail": store.thumbnails[photo.row].tobytes().hex()}
+    marks = _marks(photo, store)
+    return record | {"split": str(photo.split), "pixels": marks.pixels, "thumbnail": marks.thumbnail.tobytes().hex()}
+
+
+def _marks(photo: Photo, store: Store) -> Marks:
+    return Marks(photo.path, photo.content, store.digests[photo.row], store.thumbnails[photo.row])
 
 
 def _fractions(given: set[str | None], val: float | None, test: float | None, location: Path) -> dict[str, float]:

@@ -4,6 +4,7 @@ import hashlib
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import lcm
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ def content_digest(path: Path) -> str:
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:
     image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
-    return np.asarray(image.resize((4, 4), Image.Resampling.BOX)).flatten()
+    # Pillow's box filter takes whole pixels, so a quarter must have a whole number of them.
+    even = image.resize((lcm(image.width, 4), lcm(image.height, 4)), Image.Resampling.NEAREST)
+    return np.asarray(even.resize((4, 4), Image.Resampling.BOX)).flatten()
 
 
 def store_photos(photos: list[Photo], location: Path, size: int, shape: Shape | None = None) -> Store | None:
@@ -80,7 +83,7 @@ def _identify(photos: list[Photo], index: Path) -> set[Shape]:
 
 def _decode(photos: list[Photo], path: Path, shape: Shape) -> Store | None:
     # One [content, digest of the pixels, thumbnail] for each row of the file, which only ever grows.
-    index, row_bytes = path.with_suffix(".json"), int(np.prod(shape))
+    index, row_bytes = path.with_suffix(".rows"), int(np.prod(shape))
     entries: list[list[str]] = read_record(index) or []
     wanted = {photo.content for photo in photos}
     if len(entries) > 2 * len(wanted):  # mostly photos that are gone; a running job keeps its own mapping
