@@ -1,6 +1,7 @@
 """Figures that follow from a confusion matrix (true class by predicted class)."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,11 @@ def balanced_accuracy(confusion: ArrayLike) -> float:
     matrix = np.asarray(confusion)
     present = matrix.sum(1) > 0
     return float((matrix.diagonal()[present] / matrix.sum(1)[present]).mean())
+
+
+def is_lopsided(class_counts: Iterable[int]) -> bool:
+    present = [count for count in class_counts if count]
+    return bool(present) and max(present) >= LOPSIDED * min(present)
 
 
 def interval(accuracy: float, images: int) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from classlab.errors import ClasslabError
+from classlab.run import FileRecord
 
 VAL_FRACTION = 0.1
 
@@ -79,7 +80,7 @@ class Dataset:
     test: Split | None = None
     notices: list[str] = field(default_factory=list)  # what the user should know before training
     subsets: list[str] = field(default_factory=list)  # named beside every accuracy
-    files: list[dict[str, str]] = field(default_factory=list)  # each file with its split, or why it is left out
+    files: list[FileRecord] = field(default_factory=list)  # each file with its split, or why it is left out
     paths: dict[int, Path] = field(default_factory=dict)  # of the files that are used, by their row of the store
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from classlab.errors import ClasslabError
 from classlab.run import Run
-from classlab.scores import LOPSIDED
+from classlab.scores import is_lopsided
 
 SCORES = ("val", "test")
 
@@ -133,15 +133,16 @@ def _text(key: str, value: Any) -> str:
 
 
 def _measure(outcomes: list[Outcome]) -> str:
-    counts = [count for count in outcomes[0].summary["data"]["class_counts"]["train"] if count]
-    balanced = max(counts) >= LOPSIDED * min(counts) or any(outcome.settings["data.balance"] for outcome in outcomes)
+    lopsided = is_lopsided(outcomes[0].summary["data"]["class_counts"]["train"])
+    balanced = lopsided or any(outcome.settings["data.balance"] for outcome in outcomes)
     return "balanced_accuracy" if balanced else "accuracy"
 
 
 def _rank(outcomes: list[Outcome], tables: Iterable[list[Outcome]]) -> Ranking:
     # Tables of one folder, from before and after it changed, get the same columns, or a lone row would have none.
     path = outcomes[0].settings["data.path"]
-    others = [other for table in tables for other in table if path and other.settings["data.path"] == path]
+    elsewhere = (other for table in tables if path and table is not outcomes for other in table)
+    others = [other for other in elsewhere if other.settings["data.path"] == path]
     # The data is the same here, wherever it was read from.
     shown = differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes + others])
     entries: dict[str, Entry] = {}

@@ -28,7 +28,8 @@ class Stepper:
         for layer in self.frozen:
             layer.requires_grad_(False)
         self.optimizer = build_optimizer(model, stage, recipe, hardware.precision)
-        for name in model.fixed:  # by the network's author; with no gradient, an optimizer passes them by
+        # Fixed by the network's author. The optimizer still lists them, as stored checkpoints do, and passes them by.
+        for name in model.fixed:
             model.backbone.get_parameter(name).requires_grad_(False)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         # Wrappers stay out of `model`, so saved weights never carry their prefixes.

@@ -15,7 +15,7 @@ from classlab.data.split import VAL_FRACTION, Dataset, Split, digest
 from classlab.errors import ClasslabError
 from classlab.recipe import Share
 from classlab.run import FileRecord
-from classlab.scores import LOPSIDED
+from classlab.scores import is_lopsided
 
 TEST_FRACTION = 0.15
 TINY_CLASS, NAMED = 10, 5
@@ -170,7 +170,7 @@ def _class_notices(photos: list[Photo]) -> list[str]:
     notices = []
     if tiny := [f"{name} ({count})" for name, count in counts if count < TINY_CLASS]:
         notices.append(f"Tiny classes, with under {TINY_CLASS} training images: {_some(tiny)}")
-    if counts and counts[0][1] >= LOPSIDED * counts[-1][1]:
+    if is_lopsided(count for _, count in counts):
         notices.append(
             f"Lopsided classes: {counts[0][0]} has {counts[0][1]} training images and {counts[-1][0]} has "
             f"{counts[-1][1]}. Go by balanced accuracy; data.balance=true makes every class count the same."
