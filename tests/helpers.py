@@ -104,3 +104,10 @@ def write_parquet(path, images, columns, image_column="image"):
 
 def noise(count, *shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, *shape), dtype=np.uint8)
+
+
+def output_and_gradients(layer, images, bf16=False):
+    with torch.autocast("cpu", enabled=bf16):
+        output = layer(images)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return [output, *torch.autograd.grad(output, [images, *layer.parameters()], upstream)]

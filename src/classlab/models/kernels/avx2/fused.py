@@ -1,0 +1,48 @@
+"""Finding the convolutions of an `nn.Sequential` that are pooled at once, or after a ReLU, which commutes with it."""
+
+from typing import Any
+
+from torch import nn
+
+from classlab.models.kernels.avx2 import can_take, winograd
+from classlab.models.kernels.avx2.pooled import MAX_IMAGE, MAX_PATCH, Pooled
+
+
+class Sequential(nn.Sequential):
+    def forward(self, input: Any) -> Any:
+        waiting = list(self)
+        while waiting:
+            layer = waiting.pop(0)
+            between = int(len(waiting) > 1 and type(waiting[0]) is nn.ReLU)
+            chain = [layer, *waiting[: between + 1]]
+            if _halves(chain[-1]) and _suits(layer, input) and not any(map(_is_watched, chain)):
+                input = Pooled.apply(input, layer.weight, layer.bias, layer.padding[0])  # type: ignore[index]
+                del waiting[between]
+            else:
+                input = layer(input)
+        return input
+
+
+def _halves(pool: nn.Module) -> bool:
+    return (
+        type(pool) is nn.MaxPool2d
+        and all(setting in (2, (2, 2)) for setting in (pool.kernel_size, pool.stride))
+        and (pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices) == (0, 1, False, False)
+    )
+
+
+def _suits(conv: Any, input: Any) -> bool:
+    if type(conv) not in (nn.Conv2d, winograd.Conv2d) or not can_take(input, conv.weight, conv.bias):
+        return False
+    (_, channels, size, width), padding = conv.weight.shape, conv.padding[0]
+    geometry = (conv.stride, conv.dilation, conv.groups, conv.padding_mode, conv.padding, width)
+    if geometry != ((1, 1), (1, 1), 1, "zeros", (padding, padding), size):
+        return False
+    rows, columns = (side + 2 * padding for side in input.shape[2:])
+    fits = min(rows, columns) > size and channels * size**2 <= MAX_PATCH and channels * rows * columns <= MAX_IMAGE
+    return fits and not (type(conv) is winograd.Conv2d and conv.best_tile(input))
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    """A hook expects its layer to be called, and on the same values as ever."""
+    return any((layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks))

@@ -1,0 +1,137 @@
+"""A convolution and its 2x2 max-pooling as one layer.
+
+Only one pixel in four wins its pool, and the others pass no gradient. Going backward through the winners alone is
+a quarter of the work, and the convolution's own output, the largest tensor of a small network, is never stored.
+"""
+
+from collections.abc import Iterator
+from itertools import batched, product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from classlab.models.kernels.avx2.jit import run
+from classlab.models.kernels.avx2.language import (
+    LANES,
+    REGISTER,
+    Array,
+    Number,
+    at_most,
+    filled,
+    loop,
+    variable,
+    where,
+    zeros,
+)
+
+MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
+MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
+SUMS = 10  # registers that a loop over pools keeps to itself
+FILTERS = 4  # in a job, so that an image serves several while it is in the cache
+
+
+class Pooled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+        images, filters = input.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).contiguous()
+        images = (F.pad(images, (0, 0, *[padding] * 4)) if padding else images).contiguous()
+        (count, height, width, channels), (outputs, size, _, _) = images.shape, filters.shape
+        spare = -outputs % LANES
+        rows = torch.column_stack([filters.flatten(1), filters.new_zeros(outputs) if bias is None else bias])
+        strips = (F.pad(rows, (0, 0, 0, spare)) if spare else rows).view(-1, LANES, rows.shape[1]).mT.contiguous()
+        shape = count, outputs + spare, (height - size + 1) // 2, (width - size + 1) // 2
+        output = torch.empty(shape, dtype=input.dtype, memory_format=torch.channels_last)
+        winners = input.new_empty((best := output.permute(0, 2, 3, 1)).shape)
+        ctx.padding, ctx.sizes = padding, {"size": size, "channels": channels}
+        run(_forward, count * shape[2], images, strips, best, winners, **ctx.sizes)
+        ctx.save_for_backward(images, filters, winners)
+        return output[:, :outputs].clone(memory_format=torch.channels_last) if spare else output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (images, filters, winners), to_input, to_weight = ctx.saved_tensors, None, None
+        pools = upstream.flatten(2).mT, winners.flatten(1, 2)
+        if ctx.needs_input_grad[0]:
+            run(_to_images, len(images), *pools, filters, out := images.new_zeros(images.shape), **ctx.sizes)
+            inside = slice(ctx.padding, -ctx.padding or None)
+            to_input = out[:, inside, inside].permute(0, 3, 1, 2)
+        if ctx.needs_input_grad[1]:
+            jobs = -(-len(filters) // FILTERS)
+            run(_to_filters, jobs, *pools, images, out := filters.new_empty(filters.shape), **ctx.sizes)
+            to_weight = out.permute(0, 3, 1, 2)
+        return to_input, to_weight, pools[0].sum((0, 1)) if ctx.needs_input_grad[2] else None, None
+
+
+def _forward(job: Number, images: Array, strips: Array, best: Array, winners: Array, size: int, channels: int) -> None:
+    """A job is one row of pools. A strip is the weights of LANES filters, and then their biases."""
+    image, row, pitch, length = job // best.shape[1], job % best.shape[1], images.strides[1], size * channels
+    for strip in loop(strips.shape[0]):
+        for column in loop(best.shape[2]):
+            corners = [(2 * row + y) * pitch + (2 * column + x) * channels for y, x in product(range(2), repeat=2)]
+            sums = [variable(strips[strip, size * length].load(LANES)) for _ in corners]
+            for line in loop(size):
+                for at in loop(length):
+                    weights = strips[strip].after((line * length + at) * LANES).load(LANES)
+                    for corner, total in zip(corners, sums, strict=True):
+                        total.add(weights * images[image, line].after(corner + at).load())
+            (most, winner), *others = (
+                (total.load(LANES), filled(0, LANES) + corner) for total, corner in zip(sums, corners, strict=True)
+            )
+            for value, place in others:
+                wins = value.beats(most)
+                most, winner = where(wins, value, most), where(wins, place, winner)
+            best[image, row, column].after(strip * LANES).store(most)
+            winners[image, row, column].after(strip * LANES).store(winner)
+
+
+def _to_images(
+    image: Number, upstream: Array, winners: Array, filters: Array, out: Array, size: int, channels: int
+) -> None:
+    for output in loop(filters.shape[0]):
+        for pieces in _pieces(size, size * channels):
+            weights = [filters[output, line].after(at).load(min(REGISTER, size * channels - at)) for line, at in pieces]
+            for gradient, patch in _winners(upstream[image], winners[image], output, out[image]):
+                for (line, at), vector in zip(pieces, weights, strict=True):
+                    patch[line].after(at).add(vector * gradient)
+
+
+def _to_filters(
+    job: Number, upstream: Array, winners: Array, images: Array, out: Array, size: int, channels: int
+) -> None:
+    first, length = job * FILTERS, size * channels
+    count, lanes = at_most(out.shape[0] - first, FILTERS), min(REGISTER, length)
+    # A line's last piece overlaps the one before it, because a part of a register is slow to load.
+    starts = {at: min(at, length - lanes) for at in range(0, length, REGISTER)}
+    totals = zeros(FILTERS, size, len(starts) * REGISTER)
+    for image in loop(images.shape[0]):
+        for output in loop(count):
+            for pieces in _pieces(size, length):
+                sums = [variable(filled(0, lanes)) for _ in pieces]
+                for gradient, patch in _winners(upstream[image], winners[image], first + output, images[image]):
+                    for (line, at), total in zip(pieces, sums, strict=True):
+                        total.add(patch[line].after(starts[at]).load(lanes) * gradient)
+                for (line, at), total in zip(pieces, sums, strict=True):
+                    totals[output, line, at].add(total.load(lanes))
+    for output in loop(count):
+        for line in loop(size):
+            for at, start in starts.items():
+                out[first + output, line].after(start).store(totals[output, line, at].load(lanes))
+
+
+def _pieces(size: int, length: int) -> Iterator[list[tuple[Number, int]]]:
+    """A patch, as the lines and offsets of as many registers as a loop can keep."""
+    offsets = range(0, length, REGISTER)
+    together = size if size * len(offsets) <= SUMS else 1
+    for line in loop(size, together):
+        for group in batched(product(range(together), offsets), SUMS, strict=False):
+            yield [(line + below, at) for below, at in group]
+
+
+def _winners(upstream: Array, winners: Array, output: Number, image: Array) -> Iterator[tuple[Number, Array]]:
+    """For each pool of an image, its gradient and the patch that won it."""
+    for pool in loop(upstream.shape[0]):
+        yield upstream[pool, output].load(), image.after(winners[pool, output].load().integer())

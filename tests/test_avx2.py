@@ -1,0 +1,237 @@
+import copy
+import random
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from helpers import output_and_gradients
+from torch import nn
+
+if sys.platform != "linux":
+    pytest.skip("these kernels run on Linux alone", allow_module_level=True)
+
+from classlab.hardware import threads
+from classlab.models.kernels import use_fast_kernels
+from classlab.models.kernels.avx2 import pooled, winograd
+from classlab.models.kernels.avx2.product import products
+
+
+def switched(layer):
+    with mock.patch("torch.backends.cpu.get_cpu_capability", return_value="AVX2"):
+        use_fast_kernels(fast := copy.deepcopy(layer))
+    return fast
+
+
+def among_nans(*shape):
+    """A kernel that reads past it gives NaN, and one that writes past it leaves a number."""
+    around = torch.full([side + 2 for side in shape], torch.nan)
+    return around, around[(slice(1, -1),) * len(shape)].normal_()
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_products_are_bmm_and_keep_within_their_tensors(add):
+    torch.manual_seed(0)
+    draw = random.Random(0).randint
+    for rows in range(1, 30):
+        count, depth, columns = draw(1, 20), draw(1, 40), 16 * draw(1, 4)
+        left = among_nans(count, rows, depth)[1] if rows % 2 else among_nans(count, depth, rows)[1].mT
+        (_, right), (around, out) = among_nans(count, depth, columns), among_nans(count, rows, columns)
+        expected = left @ right + add * out
+        torch.testing.assert_close(products(left, right, out, add), expected)
+        assert around.isfinite().sum() == out.numel()
+
+
+@pytest.mark.parametrize("tile", winograd.TILES)
+@pytest.mark.parametrize("padding", [0, 1])
+def test_winograd_is_the_convolution_for_any_side_and_batch(tile, padding):
+    torch.manual_seed(tile)
+    for side in range(3 - 2 * padding, 20):
+        direct = nn.Conv2d(16, 32, 3, padding=padding, bias=False)
+        images = torch.randn(int(torch.randint(1, 80, ())), 16, side, side, requires_grad=True)
+        outputs = winograd.Convolution.apply(images, direct.weight, tile, padding, None), direct(images)
+        upstream = torch.randn_like(outputs[1])
+        ours, theirs = ([each, *torch.autograd.grad(each, [images, direct.weight], upstream)] for each in outputs)
+        for found, expected in zip(ours, theirs, strict=True):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("constant", ["images", "weight"])
+def test_winograd_passes_gradients_to_whichever_wants_them(constant):
+    torch.manual_seed(0)
+    direct = nn.Conv2d(128, 144, 3, bias=False).requires_grad_(constant != "weight")
+    images = torch.randn(80, 128, 12, 12, requires_grad=constant != "images")
+    found, expected = (
+        torch.autograd.grad(layer(images).relu_().square().sum(), layer.weight if constant == "images" else images)[0]
+        for layer in (switched(direct), direct)
+    )
+    assert 0 < (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(("count", "side"), [(300, 4), (100, 5), (80, 6), (50, 7), (40, 14), (8, 32)])
+def test_a_winograd_layer_matches_the_direct_one(count, side, monkeypatch):
+    torch.manual_seed(side)
+    direct = nn.Conv2d(128, 144, 3, padding=1)
+    fast = switched(direct)
+    images = torch.randn(count, 128, side, side, requires_grad=True)
+    exact = output_and_gradients(direct, images)
+    assert torch.equal(fast(images[:1, :, :, :3]), direct(images[:1, :, :, :3]))  # oblongs are left alone
+    monkeypatch.delattr(nn.Conv2d, "forward")
+    for found, expected in zip(output_and_gradients(fast, images), exact, strict=True):
+        assert (found - expected).norm() < 5e-5 * expected.norm()
+
+
+def fused_step(layer):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    torch.optim.Adam([layer.weight], 0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        fused_step,
+        lambda layer: layer.weight.data.neg_(),
+        lambda layer: layer.load_state_dict({"weight": -layer.weight}, assign=True),
+    ],
+)
+def test_transformed_weights_are_never_kept_past_a_change(change):
+    fast, images = switched(nn.Conv2d(128, 144, 3, bias=False)), torch.randn(50, 128, 9, 9)
+    with torch.no_grad():
+        fast(images)
+        change(fast)
+        expected = nn.functional.conv2d(images, fast.weight)
+        assert 0 < (fast(images) - expected).norm() < 5e-5 * expected.norm()
+
+
+def test_winograd_works_in_and_after_inference_mode():
+    direct, images = nn.Conv2d(128, 144, 3).requires_grad_(False), torch.randn(50, 128, 9, 9, requires_grad=True)
+    fast = switched(direct)
+    with torch.inference_mode():
+        assert torch.equal(switched(direct)(images), fast(images))
+    found, expected = (torch.autograd.grad(layer(images).sum(), images)[0] for layer in (fast, direct))
+    assert (found - expected).norm() < 5e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("rows", [1, 10, 64])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_wide_linear_layer_matches_the_plain_one(rows, bias, monkeypatch):
+    torch.manual_seed(rows)
+    plain, inputs = nn.Linear(4112, 576, bias), torch.randn(4112, rows, requires_grad=True).T
+    fast = switched(plain)
+    exact = output_and_gradients(plain, inputs)
+    for unusual in (inputs[:0], inputs[0], inputs[None]):
+        assert torch.equal(fast(unusual), plain(unusual))
+    monkeypatch.delattr(nn.Linear, "forward")
+    for found, expected in zip(output_and_gradients(fast, inputs), exact, strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+    fast(inputs.detach()).relu_()
+    fast(inputs.detach()).sum().backward()  # as a first layer, whose upstream gradient has strides of zero
+    torch.testing.assert_close(fast.weight.grad, inputs.sum(0).expand(576, -1), atol=1e-4, rtol=0)
+
+
+def whole_numbers(network, *shape):
+    """Their sums are exact in any order, so pools often tie, and must pick the same pixel as PyTorch's."""
+    for parameter in network.parameters():
+        parameter.data.random_(-2, 3)
+    return torch.empty(shape).random_(-1, 2).requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("channels", "size"), [(1, 1), (1, 3), (1, 5), (2, 4), (3, 2), (3, 3), (3, 5), (3, 7), (6, 5), (16, 5), (40, 5)]
+)
+def test_a_pooled_convolution_matches_the_two_layers(channels, size):
+    torch.manual_seed(size)
+    draw = random.Random(channels * size)
+    for outputs in (1, 6, 16, 35):
+        conv = nn.Conv2d(channels, outputs, size, padding=draw.randint(0, 3), bias=draw.random() < 0.7)
+        plain = nn.Sequential(conv, *draw.sample([nn.MaxPool2d(2), nn.ReLU(inplace=True)], 2))
+        images = whole_numbers(plain, draw.randint(1, 9), channels, *(size + draw.randint(1, 9) for _ in range(2)))
+        exact = output_and_gradients(plain, images)
+        with mock.patch.object(nn.MaxPool2d, "forward", None):
+            torch.testing.assert_close(output_and_gradients(switched(plain), images), exact, atol=1e-3, rtol=1e-4)
+
+
+def test_a_pooled_convolution_passes_on_nan_and_infinity():
+    plain = nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(2))
+    images = whole_numbers(plain, 4, 3, 12, 12).detach()
+    images[0, 0, 0, 0], images[1, 1, 5, 6], images[2, 2, 3, 3] = torch.nan, torch.nan, torch.inf
+    torch.testing.assert_close(switched(plain)(images), plain(images), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        *(
+            [nn.Conv2d(4, 16, **{"kernel_size": 3} | unusual), nn.MaxPool2d(2)]
+            for unusual in (
+                {"stride": 2},
+                {"dilation": 2},
+                {"groups": 2},
+                {"padding": 1, "padding_mode": "reflect"},
+                {"padding": (0, 1)},
+                {"padding": "same"},
+                {"kernel_size": (3, 5)},
+            )
+        ),
+        *(
+            [nn.Conv2d(4, 16, 3), pool]
+            for pool in (
+                nn.MaxPool2d(3, 2),
+                nn.MaxPool2d(2, 1),
+                nn.MaxPool2d(2, padding=1),
+                nn.MaxPool2d(2, dilation=2),
+                nn.MaxPool2d(2, ceil_mode=True),
+                nn.MaxPool2d(2, return_indices=True),
+                nn.AvgPool2d(2),
+            )
+        ),
+        [nn.Conv2d(4, 16, 3), nn.GELU(), nn.MaxPool2d(2)],
+        [nn.Conv2d(4, 16, 3), nn.ReLU()],
+        [nn.MaxPool2d(2)],
+    ],
+    ids=str,
+)
+def test_other_chains_are_left_alone(layers, monkeypatch):
+    plain, images = nn.Sequential(*layers), torch.randn(2, 4, 13, 13)
+    monkeypatch.setattr(pooled.Pooled, "apply", None)
+    torch.testing.assert_close(switched(plain)(images), plain(images), atol=0, rtol=0)
+
+
+def test_a_hook_sees_what_it_would_have_seen():
+    plain, images = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)), torch.randn(2, 3, 8, 8)
+    for index in range(3):
+        fast, seen = switched(plain), []
+        fast[index].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
+        fast(images)
+        torch.testing.assert_close(seen, [plain[: index + 1](images)])
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Sequential(nn.Conv2d(3, 16, 5), nn.MaxPool2d(2)), (2, 2, 12, 12)),
+        (nn.Sequential(nn.Conv2d(3, 16, 5), nn.MaxPool2d(2)), (2, 3, 12, 5)),
+        (nn.Sequential(nn.Conv2d(3, 16, 5), nn.MaxPool2d(2)).half(), (2, 3, 12, 12)),
+        (nn.Conv2d(128, 128, 3), (80, 64, 12, 12)),
+        (nn.Conv2d(128, 128, 3), (80, 128, 2, 2)),
+        (nn.Conv2d(128, 128, 3).half(), (80, 128, 12, 12)),
+        (nn.Linear(4096, 512), (2, 2048)),
+    ],
+)
+def test_input_that_does_not_fit_gets_pytorchs_error(layer, shape):
+    with pytest.raises(RuntimeError) as expected:
+        layer(torch.zeros(shape))
+    with pytest.raises(RuntimeError) as found:
+        switched(layer)(torch.zeros(shape))
+    assert str(found.value) == str(expected.value)
+
+
+def test_threads_do_not_change_what_the_kernels_give():
+    torch.manual_seed(0)
+    convolutions = nn.Conv2d(3, 128, 5, bias=False), nn.MaxPool2d(2), nn.Conv2d(128, 128, 3, bias=False)
+    fast, images = switched(nn.Sequential(*convolutions)), torch.randn(50, 3, 22, 22, requires_grad=True)
+    results = []
+    for count in (1, 2, 7):
+        with threads(count):
+            results.append(output_and_gradients(fast, images))
+    torch.testing.assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
