@@ -62,11 +62,11 @@ class Conv2d(nn.Conv2d):
 def _cheapest(count: int, side: int, inputs: int, outputs: int, learns: bool) -> int | None:
     """The best tile, if it beats sliding the filter. Costs are for a pair of channels, and fitted to timings."""
     per_tile = 1 + 100 / inputs + 100 / outputs
-    for_weights, sliding = (30, 12) if learns else (10, 9)
+    for_weights = 40 if learns else 15
     costs = {tile: (tile + 2) ** 2 * (count * across(side, tile) ** 2 * per_tile + for_weights) for tile in TILES}
     best = min(costs, key=costs.__getitem__)
-    for_calls = 1e7 / (inputs * outputs)
-    return best if side > 0 and costs[best] + for_calls < sliding * count * side**2 else None
+    for_calls = 3e6 / (inputs * outputs)
+    return best if side > 0 and costs[best] + for_calls < 16 * count * side**2 else None
 
 
 class Convolution(torch.autograd.Function):
