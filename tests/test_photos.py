@@ -281,6 +281,8 @@ def test_predict_replaces_only_predictions(train, cli, name):
     command = ["predict", train(), write_photos("photos", count=1), f"--output={name}"]
     cli(*command)
     cli(*command, "--top-k=2")
+    Path(name).write_text(text := Path(name).read_text().replace("0.", "1.", 1))
+    assert "your corrections" in cli(*command, code=1).err and Path(name).read_text() == text
     Path(name).write_text(text := "path,label\na.jpg,cat\n")
     assert "other than predictions" in cli(*command, code=1).err and Path(name).read_text() == text
 

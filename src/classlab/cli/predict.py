@@ -1,18 +1,20 @@
 """`classlab predict`."""
 
 import csv
+import hashlib
 import io
 import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from classlab.cells import for_spreadsheet, for_terminal
 from classlab.cli.options import model_parser, prepare_output, require_replaceable
 from classlab.errors import ClasslabError
-from classlab.files import atomic_file
+from classlab.files import atomic_file, cache_folder, write_text
 from classlab.run import Run
 from classlab.terminal import progress, say, warn
 
@@ -65,10 +67,25 @@ def main(arguments: list[str]) -> None:
 
 
 def _spare_labels(output: Path, run: Run) -> None:
-    """Earlier predictions may be overwritten, but never someone's labels."""
+    """Earlier predictions may be overwritten, but never someone's labels or corrections."""
     if run.summary() and run.recipe().data.path == str(output.resolve()):
         raise ClasslabError(f"{output} holds the labels that this run trained on. Choose another --output.")
     require_replaceable(output, "predictions", OPENING)
+    with suppress(OSError):
+        if _receipt(output).read_text() == _digest(output):
+            return
+    if output.is_file() and output.stat().st_size:
+        raise ClasslabError(f"{output} may hold your corrections. Delete it, or choose another --output.")
+
+
+def _receipt(output: Path) -> Path:
+    """Where the digest of the predictions last written there is kept."""
+    return cache_folder("predictions") / hashlib.sha256(bytes(output.resolve())).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _save(predictions: Iterator[Prediction], path: Path) -> None:
@@ -77,6 +94,8 @@ def _save(predictions: Iterator[Prediction], path: Path) -> None:
         text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
         write((advance(1) or prediction for prediction in predictions), text)
         text.detach()
+    with suppress(OSError):  # predicting needs no cache
+        write_text(_receipt(path), _digest(path))
 
 
 def _write_csv(predictions: Iterator[Prediction], file: TextIO) -> None:
