@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import output_and_gradients
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 if sys.platform != "linux":
     pytest.skip("these kernels run on Linux alone", allow_module_level=True)
@@ -137,7 +138,7 @@ def whole_numbers(network, *shape):
 
 
 @pytest.mark.parametrize(
-    ("channels", "size"), [(1, 1), (1, 3), (1, 5), (2, 4), (3, 2), (3, 3), (3, 5), (3, 7), (6, 5), (16, 5), (40, 5)]
+    ("channels", "size"), [(2, 1), (1, 3), (1, 5), (2, 4), (3, 2), (3, 3), (3, 5), (3, 7), (6, 5), (16, 5), (40, 5)]
 )
 def test_a_pooled_convolution_matches_the_two_layers(channels, size):
     torch.manual_seed(size)
@@ -235,3 +236,79 @@ def test_threads_do_not_change_what_the_kernels_give():
         with threads(count):
             results.append(output_and_gradients(fast, images))
     torch.testing.assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
+
+
+LAYERS = {
+    "pooled": (lambda: nn.Sequential(nn.Conv2d(3, 16, 5, padding=1), nn.MaxPool2d(2)), (4, 3, 24, 24)),
+    "winograd": (lambda: nn.Conv2d(64, 64, 3, padding=1), (16, 64, 8, 8)),
+    "wide": (lambda: nn.Linear(4096, 512), (4, 4096)),
+}
+
+
+def second_derivative(layer, inputs):
+    (slope,) = torch.autograd.grad(layer(inputs).square().sum(), inputs, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), next(layer.parameters()))[0]
+
+
+def gradient_of_zeros(layer, inputs):
+    return torch.autograd.grad(layer(inputs).sgn().sum(), inputs)[0]
+
+
+def batched_gradients(layer, inputs):
+    return torch.autograd.functional.jacobian(lambda each: layer(each).flatten()[:3], inputs, vectorize=True)
+
+
+def functional_gradient(layer, inputs):
+    return torch.func.grad(lambda each: layer(each).sum())(inputs)
+
+
+def compressed_activations(layer, inputs):
+    def pack(tensor):
+        return tensor.bfloat16().float() if tensor.is_floating_point() else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        return torch.autograd.grad(layer(inputs).sum(), next(layer.parameters()))[0]
+
+
+def operation_count(layer, inputs):
+    with FlopCounterMode(display=False) as counter:
+        layer(inputs)
+    return torch.tensor(float(counter.get_total_flops()))
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(
+    "tool",
+    [
+        second_derivative,
+        gradient_of_zeros,
+        batched_gradients,
+        functional_gradient,
+        compressed_activations,
+        operation_count,
+    ],
+)
+def test_pytorchs_tools_give_the_same(kind, tool):
+    torch.manual_seed(0)
+    make, shape = LAYERS[kind]
+    plain, inputs = make(), torch.randn(shape, requires_grad=True)
+    found, expected = tool(switched(plain), inputs), tool(plain, inputs)
+    assert type(switched(plain)(inputs).grad_fn) is not type(plain(inputs).grad_fn)
+    assert (found - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_a_layer_that_is_used_twice_counts_once_for_each_use():
+    torch.manual_seed(0)
+    plain, images = nn.Sequential(*[nn.Conv2d(4, 4, 3), nn.MaxPool2d(2)] * 2), torch.randn(2, 4, 14, 14)
+    for create_graph in (False, True):
+        found, expected = (
+            torch.autograd.grad(each(images).sum(), each[0].weight, create_graph=create_graph)
+            for each in (switched(plain), plain)
+        )
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_replaced_forward_is_called():
+    fast = switched(nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(2)))
+    fast[0].forward = torch.ones_like
+    assert torch.equal(fast(torch.randn(2, 3, 8, 8)), torch.ones(2, 3, 4, 4))

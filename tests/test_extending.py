@@ -28,7 +28,7 @@ class Tutorial(nn.Module):
         return F.max_pool2d(planes, 2)
 
     def forward(self, images):
-        return self.out(self.pool(self.conv(images)).view(len(images), -1) * self.mask.softmax(0)[0])
+        return self.out(self.pool(self.conv(images.contiguous())).view(len(images), -1) * self.mask.softmax(0)[0])
 
 
 def all_fixed(num_classes):

@@ -287,6 +287,13 @@ def test_predict_replaces_only_predictions(train, cli, name):
     assert "other than predictions" in cli(*command, code=1).err and Path(name).read_text() == text
 
 
+def test_predict_keeps_a_correction_that_is_made_while_it_runs(train, cli, monkeypatch):
+    command = ["predict", train(), write_photos("photos", count=1), "--output=mine.csv"]
+    cli(*command)
+    monkeypatch.setattr("classlab.cli.predict._write_csv", lambda *_: Path("mine.csv").write_text("mine"))
+    assert "your corrections" in cli(*command, code=1).err and Path("mine.csv").read_text() == "mine"
+
+
 def test_predict_names_what_it_cannot_take(train):
     with pytest.raises(ClasslabError, match="Give paths or Pillow images"):
         classlab.load(train()).predict(np.zeros((8, 8, 3), np.uint8))

@@ -71,11 +71,18 @@ def _spare_labels(output: Path, run: Run) -> None:
     if run.summary() and run.recipe().data.path == str(output.resolve()):
         raise ClasslabError(f"{output} holds the labels that this run trained on. Choose another --output.")
     require_replaceable(output, "predictions", OPENING)
+    _spare_corrections(output)
+
+
+def _spare_corrections(output: Path) -> None:
     with suppress(OSError):
         if _receipt(output).read_text() == _digest(output):
             return
     if output.is_file() and output.stat().st_size:
-        raise ClasslabError(f"{output} may hold your corrections. Delete it, or choose another --output.")
+        raise ClasslabError(
+            f"{output} may hold your corrections: the cache has no record of it as it is now. "
+            "Delete it, or choose another --output."
+        )
 
 
 def _receipt(output: Path) -> Path:
@@ -94,6 +101,7 @@ def _save(predictions: Iterator[Prediction], path: Path) -> None:
         text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
         write((advance(1) or prediction for prediction in predictions), text)
         text.detach()
+        _spare_corrections(path)  # again, since predicting may have taken long
     with suppress(OSError):  # predicting needs no cache
         write_text(_receipt(path), _digest(path))
 

@@ -102,6 +102,9 @@ class Classifier(nn.Module):
     def _try_network(self) -> Tensor:
         """Its output for blank images. One that calls `view` on its planes cannot have the faster layout."""
         for self.layout in (torch.channels_last, torch.contiguous_format):
+            for layer in self.backbone.modules():
+                if type(layer) is nn.Conv2d:  # its output follows its weights' layout; a lazy one has none yet
+                    layer.to(memory_format=self.layout)
             try:
                 return self.features(self.example())
             except (RuntimeError, AssertionError, ValueError) as error:

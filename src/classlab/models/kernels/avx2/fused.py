@@ -4,8 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from classlab.models.kernels.avx2 import can_take, winograd
+from classlab.models.kernels.avx2 import winograd
+from classlab.models.kernels.avx2.guards import can_take
 from classlab.models.kernels.avx2.pooled import MAX_IMAGE, MAX_PATCH, Pooled
+
+
+def suits(layers: nn.Sequential) -> bool:
+    return any(map(_halves, layers))
 
 
 class Sequential(nn.Sequential):
@@ -13,11 +18,11 @@ class Sequential(nn.Sequential):
         waiting = list(self)
         while waiting:
             layer = waiting.pop(0)
-            between = int(len(waiting) > 1 and type(waiting[0]) is nn.ReLU)
-            chain = [layer, *waiting[: between + 1]]
-            if _halves(chain[-1]) and _suits(layer, input) and not any(map(_is_watched, chain)):
+            pool_at = 1 if len(waiting) > 1 and type(waiting[0]) is nn.ReLU else 0
+            chain = [layer, *waiting[: pool_at + 1]]
+            if _halves(chain[-1]) and _can_fuse(layer, input) and not any(map(_is_watched, chain)):
                 input = Pooled.apply(input, layer.weight, layer.bias, layer.padding[0])  # type: ignore[index]
-                del waiting[between]
+                del waiting[pool_at]  # any ReLU before it now comes after it
             else:
                 input = layer(input)
         return input
@@ -31,18 +36,19 @@ def _halves(pool: nn.Module) -> bool:
     )
 
 
-def _suits(conv: Any, input: Any) -> bool:
-    if type(conv) not in (nn.Conv2d, winograd.Conv2d) or not can_take(input, conv.weight, conv.bias):
+def _can_fuse(conv: Any, input: Any) -> bool:
+    if type(conv) not in (nn.Conv2d, winograd.Conv2d) or not can_take(input, conv):
         return False
     (_, channels, size, width), padding = conv.weight.shape, conv.padding[0]
     geometry = (conv.stride, conv.dilation, conv.groups, conv.padding_mode, conv.padding, width)
     if geometry != ((1, 1), (1, 1), 1, "zeros", (padding, padding), size):
         return False
     rows, columns = (side + 2 * padding for side in input.shape[2:])
-    fits = min(rows, columns) > size and channels * size**2 <= MAX_PATCH and channels * rows * columns <= MAX_IMAGE
+    fits = min(rows, columns) > size and 1 < channels * size**2 <= MAX_PATCH and channels * rows * columns <= MAX_IMAGE
     return fits and not (type(conv) is winograd.Conv2d and conv.best_tile(input))
 
 
 def _is_watched(layer: nn.Module) -> bool:
-    """A hook expects its layer to be called, and on the same values as ever."""
-    return any((layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks))
+    """A hook or a replaced `forward` expects to be called, and on the same values as ever."""
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    return any(hooks) or "forward" in vars(layer)

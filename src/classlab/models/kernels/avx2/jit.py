@@ -58,7 +58,7 @@ def _record(kernel: Callable[..., None], ranks: tuple[int | None, ...], constant
 
         part, jobs = next(words), next(words)
         arguments = [next(words) if rank is None else array(rank) for rank in ranks]
-        for _ in loop((jobs + part - 1) // part):
+        for _ in loop((jobs + part - 1) // part):  # at most; once all jobs are taken, the inner loop is empty
             first = Number(code.atomic_rmw("add", work.args[0], part.value, "monotonic"))
             for job in loop(at_most(jobs - first, part)):
                 kernel(first + job, *arguments, **constants)

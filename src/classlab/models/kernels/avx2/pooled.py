@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from classlab.models.kernels.avx2.guards import or_pytorchs
 from classlab.models.kernels.avx2.jit import run
 from classlab.models.kernels.avx2.language import (
     LANES,
@@ -29,8 +29,8 @@ from classlab.models.kernels.avx2.language import (
 
 MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
 MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
-SUMS = 10  # registers that a loop over pools keeps to itself
-FILTERS = 4  # in a job, so that an image serves several while it is in the cache
+MAX_PIECES = 10  # registers that a loop over pools keeps to itself
+JOB_FILTERS = 4  # so that an image serves several while it is in the cache
 
 
 class Pooled(torch.autograd.Function):
@@ -44,26 +44,29 @@ class Pooled(torch.autograd.Function):
         strips = (F.pad(rows, (0, 0, 0, spare)) if spare else rows).view(-1, LANES, rows.shape[1]).mT.contiguous()
         shape = count, outputs + spare, (height - size + 1) // 2, (width - size + 1) // 2
         output = torch.empty(shape, dtype=input.dtype, memory_format=torch.channels_last)
-        winners = input.new_empty((best := output.permute(0, 2, 3, 1)).shape)
+        best = output.permute(0, 2, 3, 1)
+        winners = input.new_empty(best.shape)
         ctx.padding, ctx.sizes = padding, {"size": size, "channels": channels}
         run(_forward, count * shape[2], images, strips, best, winners, **ctx.sizes)
-        ctx.save_for_backward(images, filters, winners)
+        ctx.save_for_backward(input, weight, bias, images, filters, winners.view(torch.int32))  # so no hook rounds them
+        ctx.plain = lambda input, weight, bias, *_: F.max_pool2d(F.conv2d(input, weight, bias, padding=padding), 2)
         return output[:, :outputs].clone(memory_format=torch.channels_last) if spare else output
 
     @staticmethod
-    @once_differentiable
+    @or_pytorchs
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (images, filters, winners), to_input, to_weight = ctx.saved_tensors, None, None
-        pools = upstream.flatten(2).mT, winners.flatten(1, 2)
+        *_, images, filters, winners = ctx.saved_tensors
+        upstream, winners = upstream.flatten(2).mT, winners.flatten(1, 2)  # as (images, pools, filters)
+        to_input = to_weight = None
         if ctx.needs_input_grad[0]:
-            run(_to_images, len(images), *pools, filters, out := images.new_zeros(images.shape), **ctx.sizes)
-            inside = slice(ctx.padding, -ctx.padding or None)
-            to_input = out[:, inside, inside].permute(0, 3, 1, 2)
+            padded, inside = images.new_zeros(images.shape), slice(ctx.padding, -ctx.padding or None)
+            run(_to_images, len(images), upstream, winners, filters, padded, **ctx.sizes)
+            to_input = padded[:, inside, inside].permute(0, 3, 1, 2)
         if ctx.needs_input_grad[1]:
-            jobs = -(-len(filters) // FILTERS)
-            run(_to_filters, jobs, *pools, images, out := filters.new_empty(filters.shape), **ctx.sizes)
-            to_weight = out.permute(0, 3, 1, 2)
-        return to_input, to_weight, pools[0].sum((0, 1)) if ctx.needs_input_grad[2] else None, None
+            to_filters = filters.new_empty(filters.shape)
+            run(_to_filters, -(-len(filters) // JOB_FILTERS), upstream, winners, images, to_filters, **ctx.sizes)
+            to_weight = to_filters.permute(0, 3, 1, 2)
+        return to_input, to_weight, upstream.sum((0, 1)) if ctx.needs_input_grad[2] else None, None
 
 
 def _forward(job: Number, images: Array, strips: Array, best: Array, winners: Array, size: int, channels: int) -> None:
@@ -102,11 +105,11 @@ def _to_images(
 def _to_filters(
     job: Number, upstream: Array, winners: Array, images: Array, out: Array, size: int, channels: int
 ) -> None:
-    first, length = job * FILTERS, size * channels
-    count, lanes = at_most(out.shape[0] - first, FILTERS), min(REGISTER, length)
+    first, length = job * JOB_FILTERS, size * channels
+    count, lanes = at_most(out.shape[0] - first, JOB_FILTERS), min(REGISTER, length)
     # A line's last piece overlaps the one before it, because a part of a register is slow to load.
     starts = {at: min(at, length - lanes) for at in range(0, length, REGISTER)}
-    totals = zeros(FILTERS, size, len(starts) * REGISTER)
+    totals = zeros(JOB_FILTERS, size, len(starts) * REGISTER)
     for image in loop(images.shape[0]):
         for output in loop(count):
             for pieces in _pieces(size, length):
@@ -125,9 +128,9 @@ def _to_filters(
 def _pieces(size: int, length: int) -> Iterator[list[tuple[Number, int]]]:
     """A patch, as the lines and offsets of as many registers as a loop can keep."""
     offsets = range(0, length, REGISTER)
-    together = size if size * len(offsets) <= SUMS else 1
+    together = size if size * len(offsets) <= MAX_PIECES else 1
     for line in loop(size, together):
-        for group in batched(product(range(together), offsets), SUMS, strict=False):
+        for group in batched(product(range(together), offsets), MAX_PIECES, strict=False):
             yield [(line + below, at) for below, at in group]
 
 

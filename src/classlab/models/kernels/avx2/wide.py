@@ -5,22 +5,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from classlab.models.kernels.avx2 import can_take
+from classlab.models.kernels.avx2.guards import can_take, or_pytorchs
 from classlab.models.kernels.avx2.language import LANES
 from classlab.models.kernels.avx2.product import products
 
 MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 MAX_ROWS = 64  # on more, MKL catches up
-BAND = 64  # rows of the weights that a job of the backward pass reads
+# The rows of the weights that one job takes, in each of the three products; chosen by timing.
+FOR_OUTPUT, FOR_INPUT_GRADIENT, FOR_WEIGHT_GRADIENT = 16, 64, 4
+
+
+def suits(layer: nn.Linear) -> bool:
+    outputs, inputs = layer.weight.shape
+    return outputs * inputs >= MIN_WEIGHTS and outputs % FOR_INPUT_GRADIENT == 0 and inputs % LANES == 0
 
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        outputs, inputs = self.weight.shape
-        suits = outputs * inputs >= MIN_WEIGHTS and outputs % BAND == inputs % LANES == 0
-        if not suits or not can_take(input, self.weight, self.bias) or len(input) > MAX_ROWS:
+        if not can_take(input, self) or not suits(self) or len(input) > MAX_ROWS:
             return super().forward(input)
         output: Tensor = Product.apply(input.contiguous(), self.weight.contiguous())
         return output if self.bias is None else output + self.bias
@@ -32,23 +35,25 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
+        ctx.plain = F.linear
         columns = F.pad(rows.T, (0, -len(rows) % LANES)).contiguous()
-        return _in_bands(weight, columns, 16)[:, : len(rows)].T.clone(memory_format=torch.contiguous_format)
+        return _in_bands(weight, columns, FOR_OUTPUT)[:, : len(rows)].T.clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    @once_differentiable
+    @or_pytorchs
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), to_rows, to_weight = ctx.saved_tensors, None, None
+        rows, weight = ctx.saved_tensors
+        to_rows = to_weight = None
         if ctx.needs_input_grad[0]:
-            shares, bands = upstream.unflatten(1, (-1, BAND)).transpose(0, 1), weight.unflatten(0, (-1, BAND))
-            to_rows = products(shares, bands, rows.new_empty(len(bands), *rows.shape)).sum(0)
+            shares, bands = (each.unflatten(0, (-1, FOR_INPUT_GRADIENT)) for each in (upstream.T, weight))
+            to_rows = products(shares.mT, bands, rows.new_empty(len(bands), *rows.shape)).sum(0)
         if ctx.needs_input_grad[1]:
-            to_weight = _in_bands(upstream.T, rows, 4)
+            to_weight = _in_bands(upstream.T, rows, FOR_WEIGHT_GRADIENT)
         return to_rows, to_weight
 
 
-def _in_bands(left: Tensor, right: Tensor, rows: int) -> Tensor:
-    """`left @ right`, with a job for so many rows."""
-    bands = left.unflatten(0, (-1, rows))
-    out = left.new_empty(len(bands), rows, right.shape[1])
+def _in_bands(left: Tensor, right: Tensor, height: int) -> Tensor:
+    """`left @ right`, with a job for each band of `left`."""
+    bands = left.unflatten(0, (-1, height))
+    out = left.new_empty(len(bands), height, right.shape[1])
     return products(bands, right.expand(len(bands), -1, -1), out).flatten(0, 1)

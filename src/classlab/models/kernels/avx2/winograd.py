@@ -4,15 +4,15 @@ A 7x7 tile takes 81 multiplications for each pair of channels, where sliding the
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from classlab.data.split import digest
-from classlab.models.kernels.avx2 import can_take
+from classlab.models.kernels.avx2.guards import can_take, or_pytorchs
 from classlab.models.kernels.avx2.language import LANES
 from classlab.models.kernels.avx2.product import products
 from classlab.models.kernels.avx2.tiles import Transform, across, empty_points
@@ -37,7 +37,7 @@ class Conv2d(nn.Conv2d):
         return output if self.bias is None else output.add_(self.bias[:, None, None])
 
     def best_tile(self, input: Tensor) -> int | None:
-        if not can_take(input, self.weight, self.bias):
+        if not can_take(input, self):
             return None
         (count, inputs, rows, columns), (outputs, _, *size) = input.shape, self.weight.shape
         if rows != columns or inputs % LANES or outputs % LANES or size != [3, 3]:
@@ -73,13 +73,14 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, weight: Tensor, tile: int, padding: int, kept: Kept | None) -> Tensor:
         ctx.save_for_backward(images, weight)
-        ctx.settings = tile, padding, kept
+        ctx.settings, ctx.plain = (tile, padding, kept), partial(F.conv2d, padding=padding)
         return _convolve(images, _filters(weight, tile, False, kept), tile, padding)
 
     @staticmethod
-    @once_differentiable
+    @or_pytorchs
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (images, weight), (tile, padding, kept), to_images, to_weight = ctx.saved_tensors, ctx.settings, None, None
+        (images, weight), (tile, padding, kept) = ctx.saved_tensors, ctx.settings
+        to_images = to_weight = None
         if ctx.needs_input_grad[0]:
             to_images = _convolve(upstream, _filters(weight, tile, True, kept), tile, 2 - padding)
         if ctx.needs_input_grad[1]:
