@@ -1,7 +1,9 @@
 """The C library's allocator, set up for training."""
 
 import ctypes
+import os
 import platform
+from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -15,3 +17,6 @@ def reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, 2**30)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        # PyTorch then asks for huge pages, which spares a large network's first step most of its page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
