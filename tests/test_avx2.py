@@ -113,7 +113,7 @@ def test_winograd_works_in_and_after_inference_mode():
     assert (found - expected).norm() < 5e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("rows", [1, 10, 64])
+@pytest.mark.parametrize("rows", [2, 10, 32])
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_wide_linear_layer_matches_the_plain_one(rows, bias, monkeypatch):
     torch.manual_seed(rows)

@@ -11,7 +11,7 @@ from classlab.models.kernels.avx2.language import LANES
 from classlab.models.kernels.avx2.product import products
 
 MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
-MAX_ROWS = 64  # on more, MKL catches up
+BATCHES = range(2, 33)  # on others, MKL is faster
 # The rows of the weights that one job takes, in each of the three products; chosen by timing.
 FOR_OUTPUT, FOR_INPUT_GRADIENT, FOR_WEIGHT_GRADIENT = 16, 64, 4
 
@@ -23,7 +23,7 @@ def suits(layer: nn.Linear) -> bool:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not can_take(input, self) or not suits(self) or len(input) > MAX_ROWS:
+        if not can_take(input, self) or not suits(self) or len(input) not in BATCHES:
             return super().forward(input)
         output: Tensor = Product.apply(input.contiguous(), self.weight.contiguous())
         return output if self.bias is None else output + self.bias
