@@ -1,9 +1,11 @@
+import copy
 import io
 import json
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from classlab.cli.compose import compose_config, to_recipe
+from classlab.models.kernels import use_fast_kernels
 from classlab.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -111,3 +114,13 @@ def output_and_gradients(layer, images, bf16=False):
         output = layer(images)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
     return [output, *torch.autograd.grad(output, [images, *layer.parameters()], upstream)]
+
+
+def switched(layer, vectors="AVX2", *flags):
+    """A copy of a layer, as the given kind of processor would run it."""
+    with (
+        mock.patch("torch.backends.cpu.get_cpu_capability", return_value=vectors),
+        mock.patch("classlab.models.kernels.cpu_flags", return_value=set(flags)),
+    ):
+        use_fast_kernels(fast := copy.deepcopy(layer))
+    return fast

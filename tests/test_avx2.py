@@ -1,11 +1,10 @@
-import copy
 import random
 import sys
 from unittest import mock
 
 import pytest
 import torch
-from helpers import output_and_gradients
+from helpers import output_and_gradients, switched
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,15 +12,8 @@ if sys.platform != "linux":
     pytest.skip("these kernels run on Linux alone", allow_module_level=True)
 
 from classlab.hardware import threads
-from classlab.models.kernels import use_fast_kernels
 from classlab.models.kernels.avx2 import pooled, winograd
 from classlab.models.kernels.avx2.product import products
-
-
-def switched(layer):
-    with mock.patch("torch.backends.cpu.get_cpu_capability", return_value="AVX2"):
-        use_fast_kernels(fast := copy.deepcopy(layer))
-    return fast
 
 
 def among_nans(*shape):

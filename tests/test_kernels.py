@@ -1,24 +1,9 @@
-import copy
-
 import pytest
 import torch
-from helpers import output_and_gradients
+from helpers import output_and_gradients, switched
 from torch import nn
 
-from classlab.models.kernels import fourier, use_fast_kernels
-
-
-@pytest.fixture
-def switched(monkeypatch):
-    """A copy of a layer, as the given kind of processor would run it."""
-
-    def switch(layer, vectors, *flags):
-        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: vectors)
-        monkeypatch.setattr("classlab.models.kernels.cpu_flags", lambda: set(flags))
-        use_fast_kernels(fast := copy.deepcopy(layer))
-        return fast
-
-    return switch
+from classlab.models.kernels import fourier
 
 
 @pytest.mark.parametrize(("side", "padding"), [(side, p) for side in range(1, 17) for p in (0, 1) if side + 2 * p > 2])
@@ -30,7 +15,7 @@ def test_a_product_of_spectra_is_the_convolution(side, padding):
 
 
 @pytest.mark.parametrize(("side", "padding"), [(1, 1), (2, 1), (5, 0), (7, 1), (8, 0), (11, 1), (16, 0)])
-def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, switched, monkeypatch):
+def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, monkeypatch):
     torch.manual_seed(side)
     direct = nn.Conv2d(128, 136, 3, padding=padding)
     fast = switched(direct, "AVX512", "avx512_bf16")
@@ -48,14 +33,14 @@ def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, switched, 
 @pytest.mark.parametrize(
     "unusual", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"padding": (0, 1)}]
 )
-def test_other_convolutions_are_left_alone(vectors, unusual, switched):
+def test_other_convolutions_are_left_alone(vectors, unusual):
     assert type(switched(nn.Conv2d(128, 128, 3, **{"padding": 1} | unusual), vectors, "avx512_bf16")) is nn.Conv2d
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(3, 65), (2, 7, 9), (1, 64), (100,)])
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias, switched):
+def test_a_linear_layer_as_a_convolution_gives_the_same(shape, bias):
     plain, tokens = nn.Linear(24, 40, bias), torch.randn(24, *shape).movedim(0, -1)
     fast = switched(plain, "AVX512")
     assert type(fast) is not nn.Linear

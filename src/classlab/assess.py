@@ -10,11 +10,12 @@ from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
 from classlab.data.photos.history import History, Marks
 from classlab.data.photos.listing import Photo, list_folder
-from classlab.data.photos.store import content_digest, thumbnail
+from classlab.data.photos.store import thumbnail
 from classlab.data.photos.table import list_table
 from classlab.data.split import digest
 from classlab.display import SPLIT_TITLES
 from classlab.errors import ClasslabError, did_you_mean
+from classlab.files import content_digest
 from classlab.hardware import Hardware
 from classlab.lineage import Lineage
 from classlab.predictor import Predictor

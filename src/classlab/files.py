@@ -1,5 +1,6 @@
 """Where things are kept, and writes that either happen whole or not at all."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import platformdirs
+import xxhash
 
 PACKAGE = Path(__file__).parent
 # A wheel carries conf/ inside the package; a checkout keeps it at the top, where edits apply at once.
@@ -19,6 +21,11 @@ def cache_folder(kind: str) -> Path:
     folder = Path(root).expanduser() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def content_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager

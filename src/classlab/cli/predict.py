@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TextIO
 from classlab.cells import for_spreadsheet, for_terminal
 from classlab.cli.options import model_parser, prepare_output, require_replaceable
 from classlab.errors import ClasslabError
-from classlab.files import atomic_file, cache_folder, write_text
+from classlab.files import atomic_file, cache_folder, content_digest, write_text
 from classlab.run import Run
 from classlab.terminal import progress, say, warn
 
@@ -76,7 +76,7 @@ def _spare_labels(output: Path, run: Run) -> None:
 
 def _spare_corrections(output: Path) -> None:
     with suppress(OSError):
-        if _receipt(output).read_text() == _digest(output):
+        if _receipt(output).read_text() == content_digest(output):
             return
     if output.is_file() and output.stat().st_size:
         raise ClasslabError(
@@ -90,11 +90,6 @@ def _receipt(output: Path) -> Path:
     return cache_folder("predictions") / hashlib.sha256(bytes(output.resolve())).hexdigest()
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _save(predictions: Iterator[Prediction], path: Path) -> None:
     write = _write_csv if path.suffix.lower() == ".csv" else _write_json
     with atomic_file(path) as file, progress("Predicting", None) as advance:
@@ -103,7 +98,7 @@ def _save(predictions: Iterator[Prediction], path: Path) -> None:
         text.detach()
         _spare_corrections(path)  # again, since predicting may have taken long
     with suppress(OSError):  # predicting needs no cache
-        write_text(_receipt(path), _digest(path))
+        write_text(_receipt(path), content_digest(path))
 
 
 def _write_csv(predictions: Iterator[Prediction], file: TextIO) -> None:

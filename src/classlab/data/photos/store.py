@@ -1,6 +1,5 @@
 """Decoded photos, kept by content: a file is decoded once, however the folder grows or is rearranged."""
 
-import hashlib
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 from PIL import Image
 
@@ -17,6 +15,7 @@ from classlab.data.cache import entry_path, read_record, write_record
 from classlab.data.decode import Shape, Unreadable, decode, in_parallel, probe, stored_shape
 from classlab.data.photos.listing import Photo
 from classlab.data.split import digest
+from classlab.files import content_digest
 from classlab.terminal import progress, warn
 
 
@@ -25,11 +24,6 @@ class Store:
     pixels: np.ndarray  # memory-mapped
     digests: list[str]  # of each row's pixels
     thumbnails: np.ndarray  # each row at 4 by 4 pixels, flattened
-
-
-def content_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:

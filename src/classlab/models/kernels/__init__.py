@@ -11,10 +11,16 @@ from classlab.models.kernels import fourier, linear
 
 def use_fast_kernels(network: nn.Module) -> None:
     """Switch the layers, by instruction set. The gains were measured on AMD processors."""
-    vectors, flags = torch.backends.cpu.get_cpu_capability(), cpu_flags()
-    if vectors == "AVX2" and sys.platform == "linux":
+    vectors = torch.backends.cpu.get_cpu_capability()
+    if vectors == "AVX512":
+        _switch_for_avx512(network)
+    elif vectors == "AVX2" and sys.platform == "linux":
         _switch_for_avx2(network)
-    for layer in network.modules() if vectors == "AVX512" else ():
+
+
+def _switch_for_avx512(network: nn.Module) -> None:
+    flags = cpu_flags()
+    for layer in network.modules():
         if type(layer) is nn.Linear:
             layer.__class__ = linear.Linear
         elif _is_plain_3x3(layer) and "avx512_bf16" in flags and "amx_bf16" not in flags:
