@@ -12,8 +12,8 @@ if sys.platform != "linux":
     pytest.skip("these kernels run on Linux alone", allow_module_level=True)
 
 from classlab.hardware import threads
-from classlab.models.kernels.avx2 import pooled, winograd
-from classlab.models.kernels.avx2.product import products
+from classlab.models.kernels.avx2 import convolution, pooled, winograd
+from classlab.models.kernels.avx2.product import in_strips, products
 
 
 def among_nans(*shape):
@@ -31,18 +31,20 @@ def test_products_are_bmm_and_keep_within_their_tensors(add):
         left = among_nans(count, rows, depth)[1] if rows % 2 else among_nans(count, depth, rows)[1].mT
         (_, right), (around, out) = among_nans(count, depth, columns), among_nans(count, rows, columns)
         expected = left @ right + add * out
-        torch.testing.assert_close(products(left, right, out, add), expected)
+        strips = in_strips(right) if rows % 3 else in_strips(right).transpose(1, 2).contiguous().transpose(1, 2)
+        torch.testing.assert_close(products(left, strips, out, add), expected)
         assert around.isfinite().sum() == out.numel()
 
 
-@pytest.mark.parametrize("tile", winograd.TILES)
+@pytest.mark.parametrize("tile", range(2, 9))
 @pytest.mark.parametrize("padding", [0, 1])
 def test_winograd_is_the_convolution_for_any_side_and_batch(tile, padding):
     torch.manual_seed(tile)
     for side in range(3 - 2 * padding, 20):
         direct = nn.Conv2d(16, 32, 3, padding=padding, bias=False)
         images = torch.randn(int(torch.randint(1, 80, ())), 16, side, side, requires_grad=True)
-        outputs = winograd.Convolution.apply(images, direct.weight, tile, padding, None), direct(images)
+        settings = tile, padding, side + 2 * padding - 2, None
+        outputs = winograd.Convolution.apply(images, direct.weight, *settings), direct(images)
         upstream = torch.randn_like(outputs[1])
         ours, theirs = ([each, *torch.autograd.grad(each, [images, direct.weight], upstream)] for each in outputs)
         for found, expected in zip(ours, theirs, strict=True):
@@ -68,10 +70,37 @@ def test_a_winograd_layer_matches_the_direct_one(count, side, monkeypatch):
     fast = switched(direct)
     images = torch.randn(count, 128, side, side, requires_grad=True)
     exact = output_and_gradients(direct, images)
-    assert torch.equal(fast(images[:1, :, :, :3]), direct(images[:1, :, :, :3]))  # oblongs are left alone
+    torch.testing.assert_close(fast(images[:1, :, :, :3]), direct(images[:1, :, :, :3]))
     monkeypatch.delattr(nn.Conv2d, "forward")
     for found, expected in zip(output_and_gradients(fast, images), exact, strict=True):
         assert (found - expected).norm() < 5e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(("size", "stride"), [(2, 1), (5, 1), (3, 2), (4, 2), (5, 2), (7, 2), (4, 3), (11, 4)])
+def test_winograd_takes_any_filter_stride_and_padding(size, stride, monkeypatch):
+    torch.manual_seed(size)
+    draw = random.Random(size * stride)
+    monkeypatch.setattr(convolution, "_cheapest", lambda *_: 4)
+    for padding in range(size + 2):
+        direct = nn.Conv2d(draw.choice([1, 3, 8, 16, 20]), 16, size, stride, padding)
+        side = max(size - 2 * padding, 1) + draw.randint(0, 14)
+        images = torch.randn(draw.randint(1, 5), direct.in_channels, side, side, requires_grad=True)
+        exact, curvature = output_and_gradients(direct, images), second_derivative(direct, images)
+        with mock.patch.object(nn.Conv2d, "forward", None):
+            ours = [*output_and_gradients(switched(direct), images), second_derivative(switched(direct), images)]
+        for found, expected in zip(ours, [*exact, curvature], strict=True):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(1, 1, 0), (1, 2, 0), (2, 2, 0), (3, 2, 1), (5, 1, 3)])
+def test_the_weights_gradient_from_patches_is_pytorchs(size, stride, padding, monkeypatch):
+    torch.manual_seed(size)
+    direct = nn.Conv2d(260, 70, size, stride, padding)
+    images = torch.randn(9, 260, 13, 10, requires_grad=True)
+    exact, fast = output_and_gradients(direct, images), switched(direct)
+    monkeypatch.delattr(nn.Conv2d, "forward")
+    for found, expected in zip(output_and_gradients(fast, images), exact, strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 def fused_step(layer):
@@ -208,6 +237,7 @@ def test_a_hook_sees_what_it_would_have_seen():
         (nn.Conv2d(128, 128, 3), (80, 64, 12, 12)),
         (nn.Conv2d(128, 128, 3), (80, 128, 2, 2)),
         (nn.Conv2d(128, 128, 3).half(), (80, 128, 12, 12)),
+        (nn.Conv2d(128, 128, 3, 2), (80, 128, 2, 2)),
         (nn.Linear(4096, 512), (2, 2048)),
     ],
 )
@@ -233,6 +263,8 @@ def test_threads_do_not_change_what_the_kernels_give():
 LAYERS = {
     "pooled": (lambda: nn.Sequential(nn.Conv2d(3, 16, 5, padding=1), nn.MaxPool2d(2)), (4, 3, 24, 24)),
     "winograd": (lambda: nn.Conv2d(64, 64, 3, padding=1), (16, 64, 8, 8)),
+    "strided": (lambda: nn.Conv2d(32, 64, 3, 2, 1), (16, 32, 32, 32)),
+    "patches": (lambda: nn.Conv2d(256, 64, 1), (2, 256, 4, 4)),
     "wide": (lambda: nn.Linear(4096, 512), (4, 4096)),
 }
 

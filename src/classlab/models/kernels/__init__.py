@@ -28,15 +28,15 @@ def _switch_for_avx512(network: nn.Module) -> None:
 
 
 def _switch_for_avx2(network: nn.Module) -> None:
-    from classlab.models.kernels.avx2 import fused, wide, winograd  # only these need the compiler loaded
+    from classlab.models.kernels.avx2 import convolution, fused, wide  # only these need the compiler loaded
 
     for layer in network.modules():
         if type(layer) is nn.Sequential and fused.suits(layer):
             layer.__class__ = fused.Sequential
         elif type(layer) is nn.Linear and wide.suits(layer):
             layer.__class__ = wide.Linear
-        elif _is_plain_3x3(layer):
-            layer.__class__ = winograd.Conv2d
+        elif type(layer) is nn.Conv2d and convolution.suits(layer):
+            layer.__class__ = convolution.Conv2d
 
 
 def _is_plain_3x3(layer: nn.Module) -> bool:

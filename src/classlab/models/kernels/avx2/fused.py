@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from classlab.models.kernels.avx2 import winograd
+from classlab.models.kernels.avx2 import convolution
 from classlab.models.kernels.avx2.guards import can_take
 from classlab.models.kernels.avx2.pooled import MAX_IMAGE, MAX_PATCH, Pooled
 
@@ -37,15 +37,12 @@ def _halves(pool: nn.Module) -> bool:
 
 
 def _can_fuse(conv: Any, input: Any) -> bool:
-    if type(conv) not in (nn.Conv2d, winograd.Conv2d) or not can_take(input, conv):
+    if type(conv) is not convolution.Conv2d or not can_take(input, conv) or not convolution.suits(conv):
         return False
-    (_, channels, size, width), padding = conv.weight.shape, conv.padding[0]
-    geometry = (conv.stride, conv.dilation, conv.groups, conv.padding_mode, conv.padding, width)
-    if geometry != ((1, 1), (1, 1), 1, "zeros", (padding, padding), size):
-        return False
+    (_, channels, size, _), padding = conv.weight.shape, int(conv.padding[0])
     rows, columns = (side + 2 * padding for side in input.shape[2:])
     fits = min(rows, columns) > size and 1 < channels * size**2 <= MAX_PATCH and channels * rows * columns <= MAX_IMAGE
-    return fits and not (type(conv) is winograd.Conv2d and conv.best_tile(input))
+    return fits and conv.stride == (1, 1) and not conv.best_tile(input)
 
 
 def _is_watched(layer: nn.Module) -> bool:

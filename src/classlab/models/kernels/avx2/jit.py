@@ -13,6 +13,8 @@ from classlab.models.kernels.avx2.language import INTEGER, POINTER, Array, Numbe
 
 PARTS = 4  # of the work, for each thread, so that fast cores take over from slow ones
 
+type Kinds = tuple[tuple[int, bool] | None, ...]  # for each tensor, its rank and whether its last axis is contiguous
+
 # Threads of our own would fight OpenMP's, which keep spinning after each of PyTorch's operations.
 _in_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 
@@ -23,20 +25,20 @@ def run(kernel: Callable[..., None], jobs: int, *arguments: Tensor | int, **cons
     words = [0, max(jobs // (PARTS * threads), 1), jobs]  # the next job, the jobs in a part, and all jobs
     for each in arguments:
         words += (each.data_ptr(), *each.shape, *each.stride()) if isinstance(each, Tensor) else (each,)
-    ranks = tuple(each.ndim if isinstance(each, Tensor) else None for each in arguments)
-    address, _owner = _compile(kernel, ranks, **constants)
+    kinds = tuple((each.ndim, each.stride(-1) == 1) if isinstance(each, Tensor) else None for each in arguments)
+    address, _owner = _compile(kernel, kinds, **constants)
     _in_parallel(address, (ctypes.c_int64 * len(words))(*words), threads, 0)
 
 
 @cache
 def _compile(
-    kernel: Callable[..., None], ranks: tuple[int | None, ...], **constants: Hashable
+    kernel: Callable[..., None], kinds: Kinds, **constants: Hashable
 ) -> tuple[ctypes.c_void_p, binding.ExecutionEngine]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     machine = binding.Target.from_default_triple().create_target_machine(*processor, jit=True)
-    module = binding.parse_assembly(str(_record(kernel, ranks, constants)))
+    module = binding.parse_assembly(str(_record(kernel, kinds, constants)))
     passes = binding.create_new_module_pass_manager()  # LLVM's usual passes take longer, and gain nothing here
     passes.add_sroa_pass()
     passes.add_loop_rotate_pass()
@@ -45,19 +47,20 @@ def _compile(
     return ctypes.c_void_p(engine.get_function_address("work")), engine
 
 
-def _record(kernel: Callable[..., None], ranks: tuple[int | None, ...], constants: dict[str, Hashable]) -> ir.Module:
+def _record(kernel: Callable[..., None], kinds: Kinds, constants: dict[str, Hashable]) -> ir.Module:
     """What each thread runs: it reads the words of `run`, and takes parts until none is left."""
     work = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "work")
     with recorder.set(code := ir.IRBuilder(work.append_basic_block())):
         places = (code.gep(work.args[0], [INTEGER(at)], source_etype=INTEGER) for at in count(1))
         words = (Number(code.load(place, typ=INTEGER)) for place in places)
 
-        def array(rank: int) -> Array:
+        def array(rank: int, contiguous: bool) -> Array:
             address, *sizes = (next(words) for _ in range(1 + 2 * rank))
-            return Array(code.inttoptr(address.value, POINTER), sizes[:rank], sizes[rank:])
+            strides = [*sizes[rank:-1], 1 if contiguous else sizes[-1]]
+            return Array(code.inttoptr(address.value, POINTER), sizes[:rank], strides)
 
         part, jobs = next(words), next(words)
-        arguments = [next(words) if rank is None else array(rank) for rank in ranks]
+        arguments = [next(words) if kind is None else array(*kind) for kind in kinds]
         for _ in loop((jobs + part - 1) // part):  # at most; once all jobs are taken, the inner loop is empty
             first = Number(code.atomic_rmw("add", work.args[0], part.value, "monotonic"))
             for job in loop(at_most(jobs - first, part)):

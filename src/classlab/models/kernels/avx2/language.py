@@ -47,8 +47,8 @@ class Number:
     __add__ = __radd__ = partialmethod(_combine, "add")
     __mul__ = __rmul__ = partialmethod(_combine, "mul")
     __sub__ = partialmethod(_combine, "sub")
-    __floordiv__ = partialmethod(_combine, "sdiv")
-    __mod__ = partialmethod(_combine, "srem")
+    __floordiv__ = partialmethod(_combine, "udiv")
+    __mod__ = partialmethod(_combine, "urem")
     __and__ = partialmethod(_combine, "and_")
 
     def within(self, stop: Index) -> Number:

@@ -6,26 +6,42 @@ from classlab.models.kernels.avx2.jit import run
 from classlab.models.kernels.avx2.language import LANES, Array, Number, at_most, filled, loop, variable
 
 
+def in_strips(rows: Tensor) -> Tensor:
+    """A product reads its right side a strip at a time, and fastest where each is `packed` into one run of memory."""
+    return rows.unflatten(-1, (-1, LANES))
+
+
 def products(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Tensor:
-    """`torch.bmm`, where the rows of `right` and `out` are contiguous and a multiple of LANES long."""
+    """`torch.bmm`, where `right` is `in_strips`, and its strips' rows and those of `out` are contiguous."""
     # Six rows' sums fill the registers, and fewer than four would leave the processor waiting for them.
     height = min((6, 5, 4), key=lambda height: -(-out.shape[1] // height) * (height + 1))
-    run(_product, len(out), left, right, out, height=height, add=add)
+    packed = right.stride(1) == LANES
+    unroll = 2 if packed and left.shape[2] % 2 == 0 else 1
+    run(_product, len(out), left, right, out, height=height, add=add, packed=packed, unroll=unroll)
     return out
 
 
-def _product(job: Number, left: Array, right: Array, out: Array, height: int, add: bool) -> None:
-    _, rows, columns = out.shape
-    for column in loop(columns, LANES):
-        for top in loop(rows, height):
-            band = [at_most(top + below, rows - 1) for below in range(height)]  # the last row may repeat
-            lines, places = [left[job, row] for row in band], [out[job, row].after(column) for row in band]
-            strip, sums = right[job].after(column), [variable(filled(0, LANES)) for _ in band]
-            for inner in loop(left.shape[2]):
-                vector = strip[inner].load(LANES)
-                strip[inner].after(LANES).prefetch()
-                for line, total in zip(lines, sums, strict=True):
-                    total.add(vector * line[inner].load())
+def _product(
+    job: Number, left: Array, right: Array, out: Array, height: int, add: bool, packed: bool, unroll: int
+) -> None:
+    _, rows, depth = left.shape
+    bands, pitch = (rows + height - 1) // height, LANES if packed else right.strides[1]
+    # The bands share the fetching of the next strip, as memory could not keep up with one of them.
+    pace = (bands + LANES - 1) // bands if packed else pitch
+    for strip in loop(right.shape[2]):
+        for number in loop(bands):
+            band = [at_most(number * height + below, rows - 1) for below in range(height)]  # the last row may repeat
+            lines, places = [left[job, row] for row in band], [out[job, row].after(strip * LANES) for row in band]
+            sums = [variable(filled(0, LANES)) for _ in band]
+            weights, coming = right[job, 0, strip], right[job, 0, strip + 1].after(number * depth * pace * int(packed))
+            for place in places:
+                place.after(LANES).prefetch()
+            for first in loop(depth, unroll):
+                coming.after(first * pace).prefetch()
+                for inner in (first + further for further in range(unroll)):
+                    vector = weights.after(inner * pitch).load(LANES)
+                    for line, total in zip(lines, sums, strict=True):
+                        total.add(vector * line[inner].load())
             for place, total in zip(places, sums, strict=True) if add else ():
                 total.add(place.load(LANES))
             for place, total in zip(places, sums, strict=True):

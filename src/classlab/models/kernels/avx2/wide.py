@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from classlab.models.kernels.avx2.guards import can_take, or_pytorchs
 from classlab.models.kernels.avx2.language import LANES
-from classlab.models.kernels.avx2.product import products
+from classlab.models.kernels.avx2.product import in_strips, products
 
 MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 BATCHES = range(2, 33)  # on others, MKL is faster
@@ -46,7 +46,7 @@ class Product(torch.autograd.Function):
         to_rows = to_weight = None
         if ctx.needs_input_grad[0]:
             shares, bands = (each.unflatten(0, (-1, FOR_INPUT_GRADIENT)) for each in (upstream.T, weight))
-            to_rows = products(shares.mT, bands, rows.new_empty(len(bands), *rows.shape)).sum(0)
+            to_rows = products(shares.mT, in_strips(bands), rows.new_empty(len(bands), *rows.shape)).sum(0)
         if ctx.needs_input_grad[1]:
             to_weight = _in_bands(upstream.T, rows, FOR_WEIGHT_GRADIENT)
         return to_rows, to_weight
@@ -56,4 +56,5 @@ def _in_bands(left: Tensor, right: Tensor, height: int) -> Tensor:
     """`left @ right`, with a job for each band of `left`."""
     bands = left.unflatten(0, (-1, height))
     out = left.new_empty(len(bands), height, right.shape[1])
-    return products(bands, right.expand(len(bands), -1, -1), out).flatten(0, 1)
+    packed = in_strips(right).transpose(0, 1).contiguous().transpose(0, 1)
+    return products(bands, packed.expand(len(bands), *packed.shape), out).flatten(0, 1)

@@ -1,0 +1,101 @@
+"""A convolution layer that picks the cheapest method for each batch."""
+
+from functools import cache
+from math import gcd
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from classlab.data.split import digest
+from classlab.models.kernels.avx2 import patches, winograd
+from classlab.models.kernels.avx2.guards import can_take
+from classlab.models.kernels.avx2.language import LANES
+from classlab.models.kernels.avx2.tiles import across
+
+
+def suits(layer: nn.Conv2d) -> bool:
+    """Whether it is dense, and treats both axes alike."""
+    dense = (layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros")
+    pairs = layer.weight.shape[2:], layer.stride, layer.padding
+    return dense and not isinstance(layer.padding, str) and all(len(set(pair)) == 1 for pair in pairs)
+
+
+class Conv2d(nn.Conv2d):
+    _kept: tuple[str, winograd.Kept] | None = None  # while the weights do not learn, with their digest
+
+    def train(self, mode: bool = True) -> Conv2d:
+        self._kept = None
+        return super().train(mode)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not can_take(input, self) or not suits(self):
+            return super().forward(input)
+        stride, padding = self.stride[0], int(self.padding[0])
+        if tile := self.best_tile(input):
+            images, weight = _unstrided(input, stride, 0), _unstrided(self.weight, stride, -padding % stride)
+            settings = tile, across(padding, stride), self._output_side(input), self._kept_filters()
+            output: Tensor = winograd.Convolution.apply(images, weight, *settings)
+        elif self._learns and patches.suits(self.weight):
+            output = patches.Convolution.apply(input, self.weight, stride, padding)
+        else:
+            return super().forward(input)
+        return output if self.bias is None else output.add_(self.bias[:, None, None])
+
+    def best_tile(self, input: Tensor) -> int | None:
+        """For Winograd's method, if that beats sliding the filter."""
+        (outputs, inputs, size, _), stride = self.weight.shape, self.stride[0]
+        if input.shape[2] != input.shape[3] or size <= stride or outputs % LANES:
+            return None
+        channels = stride * (stride * inputs + _spare(stride * inputs, stride))
+        span = across(size + -int(self.padding[0]) % stride, stride)
+        taps = inputs * size**2 / channels
+        return _cheapest(len(input), self._output_side(input), channels, outputs, span, taps, stride, self._learns)
+
+    def _output_side(self, input: Tensor) -> int:
+        return (input.shape[2] + 2 * int(self.padding[0]) - self.weight.shape[2]) // self.stride[0] + 1
+
+    @property
+    def _learns(self) -> bool:
+        return self.weight.requires_grad and torch.is_grad_enabled()
+
+    def _kept_filters(self) -> winograd.Kept | None:
+        if self._learns:
+            return None
+        # By value, because fused optimizers and writes to `.data` leave a tensor's version as it was.
+        key = digest(str((self.stride, self.padding)), self.weight.detach().permute(0, 2, 3, 1).flatten().numpy())
+        if not self._kept or self._kept[0] != key:
+            self._kept = key, {}
+        return self._kept[1]
+
+
+def _unstrided(planes: Tensor, stride: int, before: int) -> Tensor:
+    """Each square of `stride` pixels as the channels of one, for images and filters alike. The stride is then 1."""
+    if stride == 1 and planes.shape[1] % LANES == 0:
+        return planes
+    pixels, after = planes.permute(0, 2, 3, 1), -(before + planes.shape[2]) % stride
+    if before or after:
+        pixels = F.pad(pixels, (0, 0, before, after, before, after))
+    squares = pixels.unflatten(2, (-1, stride)).flatten(3).unflatten(1, (-1, stride)).transpose(2, 3)
+    if spare := _spare(squares.shape[4], stride):
+        squares = F.pad(squares, (0, spare))
+    return squares.flatten(3).permute(0, 3, 1, 2)
+
+
+def _spare(line: int, stride: int) -> int:
+    """The zeros that each line of a square needs, for its channels to come to a multiple of LANES."""
+    return -line % (LANES // gcd(stride, LANES))
+
+
+@cache
+def _cheapest(
+    count: int, side: int, inputs: int, outputs: int, span: int, taps: float, stride: int, learns: bool
+) -> int | None:
+    """Costs are for a pair of channels, and fitted to timings. Sliding takes `taps` multiplications for a pixel."""
+    per_tile = 1 + 100 / inputs + 100 / outputs
+    for_weights, per_tap = (40 * stride**2, 2.1) if learns else (10, 1.5)
+    for_calls = 1e7 / (inputs * outputs)  # which sliding spares
+    costs: dict[int | None, float] = {None: per_tap * taps * count * side**2 - for_calls}
+    for tile in range(2, winograd.MAX_POINTS + 2 - span):
+        costs[tile] = (tile + span - 1) ** 2 * (count * across(side, tile) ** 2 * per_tile + for_weights)
+    return min(costs, key=costs.__getitem__) if side > 0 else None
