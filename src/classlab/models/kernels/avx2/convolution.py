@@ -42,14 +42,14 @@ class Conv2d(nn.Conv2d):
             return super().forward(input)
         return output if self.bias is None else output.add_(self.bias[:, None, None])
 
-    def best_tile(self, input: Tensor) -> int | None:
-        """For Winograd's method, if that beats sliding the filter."""
+    def best_tile(self, input: Tensor, sliding: float = 1) -> int | None:
+        """For Winograd's method, if that beats sliding the filter in this share of oneDNN's time."""
         (outputs, inputs, size, _), stride = self.weight.shape, self.stride[0]
         if input.shape[2] != input.shape[3] or size <= stride or outputs % LANES:
             return None
         channels = stride * (stride * inputs + _spare(stride * inputs, stride))
         span = across(size + -int(self.padding[0]) % stride, stride)
-        taps = inputs * size**2 / channels
+        taps = sliding * inputs * size**2 / channels
         return _cheapest(len(input), self._output_side(input), channels, outputs, span, taps, stride, self._learns)
 
     def _output_side(self, input: Tensor) -> int:

@@ -6,7 +6,7 @@ from torch import nn
 
 from classlab.models.kernels.avx2 import convolution
 from classlab.models.kernels.avx2.guards import can_take
-from classlab.models.kernels.avx2.pooled import MAX_IMAGE, MAX_PATCH, Pooled
+from classlab.models.kernels.avx2.pooled import MAX_IMAGE, MAX_PATCH, TIME_SHARE, Pooled
 
 
 def suits(layers: nn.Sequential) -> bool:
@@ -42,7 +42,7 @@ def _can_fuse(conv: Any, input: Any) -> bool:
     (_, channels, size, _), padding = conv.weight.shape, int(conv.padding[0])
     rows, columns = (side + 2 * padding for side in input.shape[2:])
     fits = min(rows, columns) > size and 1 < channels * size**2 <= MAX_PATCH and channels * rows * columns <= MAX_IMAGE
-    return fits and conv.stride == (1, 1) and not conv.best_tile(input)
+    return fits and conv.stride == (1, 1) and not conv.best_tile(input, TIME_SHARE)
 
 
 def _is_watched(layer: nn.Module) -> bool:

@@ -27,6 +27,7 @@ from classlab.models.kernels.avx2.language import (
     zeros,
 )
 
+TIME_SHARE = 0.6  # about what it takes of the time of PyTorch's two layers
 MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
 MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
 MAX_PIECES = 10  # registers that a loop over pools keeps to itself

@@ -40,8 +40,11 @@ class Convolution(torch.autograd.Function):
         (images, weight), (transforms, padding, kept) = ctx.saved_tensors, ctx.settings
         to_images = to_weight = None
         if ctx.needs_input_grad[0]:
-            turned = _filters(weight, transforms, True, kept)
-            to_images = _convolve(upstream, turned, transforms, weight.shape[2] - 1 - padding, images.shape[2])
+            # Unpadded images are wider than the output, so their tiles grow rather than leave a row nearly empty.
+            side, size = images.shape[2], weight.shape[2]
+            tiles = max(across(upstream.shape[2], transforms.tile), across(side, MAX_POINTS + 1 - size))
+            back = _transforms(across(side, tiles), size)
+            to_images = _convolve(upstream, _filters(weight, back, True, kept), back, size - 1 - padding, side)
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(images, upstream, transforms, padding)
         return to_images, to_weight, None, None, None, None
