@@ -1,5 +1,6 @@
 import random
 import sys
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ if sys.platform != "linux":
     pytest.skip("these kernels run on Linux alone", allow_module_level=True)
 
 from classlab.hardware import threads
-from classlab.models.kernels.avx2 import convolution, pooled, winograd
+from classlab.models.kernels.avx2 import convolution, descent, pooled, winograd
 from classlab.models.kernels.avx2.product import in_strips, products
 
 
@@ -149,6 +150,37 @@ def test_a_wide_linear_layer_matches_the_plain_one(rows, bias, monkeypatch):
     fast(inputs.detach()).relu_()
     fast(inputs.detach()).sum().backward()  # as a first layer, whose upstream gradient has strides of zero
     torch.testing.assert_close(fast.weight.grad, inputs.sum(0).expand(576, -1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("use", "settings", "early"),
+    [
+        (lambda layer, rows: layer(rows), {}, True),
+        (lambda layer, rows: layer(rows), {"weight_decay": 0.1}, True),
+        (lambda layer, rows: layer(layer(rows[:3]).repeat(1, 8)), {}, True),
+        (lambda layer, rows: layer(rows) + layer.weight.mean(), {}, False),
+        (lambda layer, rows: layer.weight.register_hook(torch.neg) and layer(rows), {}, False),
+        (lambda layer, rows: layer(rows), {"nesterov": True}, False),
+        (lambda layer, rows: layer(rows), {"dampening": 0.5}, False),
+        (lambda layer, rows: layer(rows), {"maximize": True}, False),
+        (lambda layer, rows: layer(rows), {"momentum": 0}, False),
+    ],
+)
+def test_a_wide_layer_descends_as_sgd_would_have_it(use, settings, early):
+    torch.manual_seed(0)
+    plain = nn.Linear(4096, 512)
+    fast, start, batches = switched(plain), plain.weight.detach().clone(), torch.randn(4, 10, 4096)
+    for layer, context in ((plain, nullcontext), (fast, descent.descending)):
+        optimizer = torch.optim.SGD(layer.parameters(), **{"momentum": 0.9} | settings)
+        for step, rows in enumerate(batches, 1):
+            optimizer.param_groups[0]["lr"] = 0.1 / step
+            optimizer.zero_grad()
+            loss = use(layer, rows).square().mean()
+            with context(optimizer):
+                loss.backward()
+            optimizer.step()
+    assert (fast.weight.grad is None) == early
+    assert (fast.weight - plain.weight).norm() < 1e-4 * (plain.weight - start).norm()
 
 
 def whole_numbers(network, *shape):

@@ -1,11 +1,14 @@
 """One stage's optimisation step. Nothing in it waits for the device."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from classlab.hardware import Hardware
 from classlab.models.classifier import Classifier
+from classlab.models.kernels import early_updates
 from classlab.recipe import Recipe
 from classlab.training.stages import Stage, build_optimizer, frozen_layers
 from classlab.training.team import Team
@@ -32,6 +35,8 @@ class Stepper:
         for name in model.fixed:
             model.backbone.get_parameter(name).requires_grad_(False)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        plain = team.size == 1 and not self.scaler.is_enabled()  # otherwise gradients change before the step
+        self.early_updates = early_updates(model, self.optimizer) if plain else nullcontext
         # Wrappers stay out of `model`, so saved weights never carry their prefixes.
         network: nn.Module = team.wrap(model.head if stage.on_features else model)
         self.network = torch.compile(network) if recipe.trainer.compile else network
@@ -60,7 +65,8 @@ class Stepper:
         )
         # DDP averages over processes, whose parts may differ in size.
         weight = self.team.size / (batch_size if config.loss_reduction == "mean" else 1)
-        self.scaler.scale(loss * weight).backward()
+        with self.early_updates():
+            self.scaler.scale(loss * weight).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

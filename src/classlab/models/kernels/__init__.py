@@ -1,6 +1,9 @@
 """Faster ways for a CPU to compute common layers. Parameters, and so the saved weights, stay as they are."""
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,11 +14,24 @@ from classlab.models.kernels import fourier, linear
 
 def use_fast_kernels(network: nn.Module) -> None:
     """Switch the layers, by instruction set. The gains were measured on AMD processors."""
-    vectors = torch.backends.cpu.get_cpu_capability()
-    if vectors == "AVX512":
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
         _switch_for_avx512(network)
-    elif vectors == "AVX2" and sys.platform == "linux":
+    elif _has_avx2():
         _switch_for_avx2(network)
+
+
+def early_updates(network: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], AbstractContextManager[None]]:
+    """A context for each backward pass of a lone process, which may do part of the optimizer's next step."""
+    if type(optimizer) is not torch.optim.SGD or not _has_avx2():
+        return nullcontext
+    from classlab.models.kernels.avx2 import descent, wide
+
+    wanted = any(type(layer) is wide.Linear for layer in network.modules())
+    return partial(descent.descending, optimizer) if wanted else nullcontext
+
+
+def _has_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" and sys.platform == "linux"
 
 
 def _switch_for_avx512(network: nn.Module) -> None:

@@ -49,8 +49,9 @@ def across(side: int, tile: int) -> int:
 
 
 def empty_points(points: int, tiles: int, channels: int, packed: bool = False) -> Tensor:
-    """With gaps, because strides that are powers of two would crowd into a few sets of the processor's cache."""
+    """`packed` suits the right side of a product."""
     strips = channels // LANES
+    # In odd numbers of lines, because strides that are powers of two would crowd into a few sets of the cache.
     lines = (strips * (tiles | 1) | 1, 1, tiles | 1) if packed else (tiles * (strips | 1) | 1, strips | 1, 1)
     strides = [*(each * LANES for each in lines), 1]
     return torch.empty_strided((points, tiles, strips, LANES), strides, dtype=torch.float32)

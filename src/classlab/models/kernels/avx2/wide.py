@@ -1,5 +1,6 @@
 """Wide linear layers on small batches, where the time goes to reading and writing the weights."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 BATCHES = range(2, 33)  # on others, MKL is faster
 # The rows of the weights that one job takes, in each of the three products; chosen by timing.
 FOR_OUTPUT, FOR_INPUT_GRADIENT, FOR_WEIGHT_GRADIENT = 16, 64, 4
+
+# These weights' gradients are not computed. Their factors, the upstream gradient and the input, are listed instead.
+postponed: ContextVar[dict[Tensor, list[tuple[Tensor, Tensor]]]] = ContextVar("postponed")
 
 
 def suits(layer: nn.Linear) -> bool:
@@ -47,7 +51,9 @@ class Product(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             shares, bands = (each.unflatten(0, (-1, FOR_INPUT_GRADIENT)) for each in (upstream.T, weight))
             to_rows = products(shares.mT, in_strips(bands), rows.new_empty(len(bands), *rows.shape)).sum(0)
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[1] and weight in postponed.get({}):
+            postponed.get()[weight].append((upstream, rows))
+        elif ctx.needs_input_grad[1]:
             to_weight = _in_bands(upstream.T, rows, FOR_WEIGHT_GRADIENT)
         return to_rows, to_weight
 
@@ -56,5 +62,8 @@ def _in_bands(left: Tensor, right: Tensor, height: int) -> Tensor:
     """`left @ right`, with a job for each band of `left`."""
     bands = left.unflatten(0, (-1, height))
     out = left.new_empty(len(bands), height, right.shape[1])
-    packed = in_strips(right).transpose(0, 1).contiguous().transpose(0, 1)
-    return products(bands, packed.expand(len(bands), *packed.shape), out).flatten(0, 1)
+    return products(bands, packed(right).expand(len(bands), -1, -1, -1), out).flatten(0, 1)
+
+
+def packed(rows: Tensor) -> Tensor:
+    return in_strips(rows).transpose(0, 1).contiguous().transpose(0, 1)
