@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import output_and_gradients, switched
+from helpers import assert_same_run, output_and_gradients, switched, weights
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 if sys.platform != "linux":
@@ -14,7 +16,7 @@ if sys.platform != "linux":
 
 from classlab.hardware import threads
 from classlab.models.kernels.avx2 import convolution, descent, pooled, winograd
-from classlab.models.kernels.avx2.product import in_strips, products
+from classlab.models.kernels.avx2.product import in_strips, pack, products
 
 
 def among_nans(*shape):
@@ -32,7 +34,7 @@ def test_products_are_bmm_and_keep_within_their_tensors(add):
         left = among_nans(count, rows, depth)[1] if rows % 2 else among_nans(count, depth, rows)[1].mT
         (_, right), (around, out) = among_nans(count, depth, columns), among_nans(count, rows, columns)
         expected = left @ right + add * out
-        strips = in_strips(right) if rows % 3 else in_strips(right).transpose(1, 2).contiguous().transpose(1, 2)
+        strips = in_strips(right) if rows % 3 else pack(right)
         torch.testing.assert_close(products(left, strips, out, add), expected)
         assert around.isfinite().sum() == out.numel()
 
@@ -183,6 +185,20 @@ def test_a_wide_layer_descends_as_sgd_would_have_it(use, settings, early):
     assert (fast.weight - plain.weight).norm() < 1e-4 * (plain.weight - start).norm()
 
 
+def test_a_run_with_early_updates_resumes_exactly_and_ends_as_one_without(train, cli, interrupt, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    overrides = ["model=simple_cnn", "optimizer=sgd", "optimizer.lr=0.003", "data.batch_size=10", "data.limit=50"]
+    with mock.patch.object(descent, "run", wraps=descent.run) as updates:
+        whole = train(*overrides, name="whole")
+    assert updates.call_count == 9  # of ten steps; the first makes the momentum
+    interrupt(3)
+    train(*overrides, code=143)
+    cli("train", "resume=run")
+    assert_same_run(whole, "run")
+    monkeypatch.setattr(descent, "descending", nullcontext)
+    torch.testing.assert_close(weights(train(*overrides, name="plain")), weights(whole), atol=1e-5, rtol=0)
+
+
 def whole_numbers(network, *shape):
     """Their sums are exact in any order, so pools often tie, and must pick the same pixel as PyTorch's."""
     for parameter in network.parameters():
@@ -326,12 +342,33 @@ def compressed_activations(layer, inputs):
         return torch.autograd.grad(layer(inputs).sum(), next(layer.parameters()))[0]
 
 
+def forward_derivative(layer, inputs):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(inputs, inputs))).tangent
+
+
+def traced(layer, inputs):
+    with torch.no_grad():
+        return make_fx(layer)(inputs)(inputs * 3)
+
+
+def lazily_negated(layer, inputs):
+    output = layer(inputs)
+    return torch.autograd.grad(output, inputs, torch._neg_view(torch.ones_like(output)))[0]
+
+
+def another_default_device(layer, inputs):
+    with torch.device("meta"):
+        return layer(inputs)
+
+
 def operation_count(layer, inputs):
     with FlopCounterMode(display=False) as counter:
         layer(inputs)
     return torch.tensor(float(counter.get_total_flops()))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # PyTorch's own forward derivatives call it
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize(
     "tool",
@@ -341,6 +378,10 @@ def operation_count(layer, inputs):
         batched_gradients,
         functional_gradient,
         compressed_activations,
+        forward_derivative,
+        traced,
+        lazily_negated,
+        another_default_device,
         operation_count,
     ],
 )

@@ -65,7 +65,7 @@ class Stepper:
         )
         # DDP averages over processes, whose parts may differ in size.
         weight = self.team.size / (batch_size if config.loss_reduction == "mean" else 1)
-        with self.early_updates():
+        with self.early_updates():  # code that reads or clips gradients would miss the weights that this updates
             self.scaler.scale(loss * weight).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()

@@ -13,7 +13,7 @@ from classlab.models.kernels import fourier, linear
 
 
 def use_fast_kernels(network: nn.Module) -> None:
-    """Switch the layers, by instruction set. The gains were measured on AMD processors."""
+    """Switch the layers of a channels-last network, by instruction set. The gains were measured on AMD processors."""
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         _switch_for_avx512(network)
     elif _has_avx2():

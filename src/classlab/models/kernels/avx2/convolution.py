@@ -33,27 +33,32 @@ class Conv2d(nn.Conv2d):
             return super().forward(input)
         stride, padding = self.stride[0], int(self.padding[0])
         if tile := self.best_tile(input):
-            images, weight = _unstrided(input, stride, 0), _unstrided(self.weight, stride, -padding % stride)
+            images, weight = _unstrided(input, stride, 0), _unstrided(self.weight, stride, self._lead)
             settings = tile, across(padding, stride), self._output_side(input), self._kept_filters()
             output: Tensor = winograd.Convolution.apply(images, weight, *settings)
-        elif self._learns and patches.suits(self.weight):
+        elif self._learns and patches.suits(input, self.weight, stride):
             output = patches.Convolution.apply(input, self.weight, stride, padding)
         else:
             return super().forward(input)
         return output if self.bias is None else output.add_(self.bias[:, None, None])
 
-    def best_tile(self, input: Tensor, sliding: float = 1) -> int | None:
-        """For Winograd's method, if that beats sliding the filter in this share of oneDNN's time."""
+    def best_tile(self, input: Tensor, time_share: float = 1) -> int | None:
+        """For Winograd's method, if that beats sliding the filter in `time_share` of oneDNN's time."""
         (outputs, inputs, size, _), stride = self.weight.shape, self.stride[0]
         if input.shape[2] != input.shape[3] or size <= stride or outputs % LANES:
             return None
         channels = stride * (stride * inputs + _spare(stride * inputs, stride))
-        span = across(size + -int(self.padding[0]) % stride, stride)
-        taps = sliding * inputs * size**2 / channels
+        span = across(self._lead + size, stride)
+        taps = time_share * inputs * size**2 / channels
         return _cheapest(len(input), self._output_side(input), channels, outputs, span, taps, stride, self._learns)
 
     def _output_side(self, input: Tensor) -> int:
         return (input.shape[2] + 2 * int(self.padding[0]) - self.weight.shape[2]) // self.stride[0] + 1
+
+    @property
+    def _lead(self) -> int:
+        """Zeros to put before the filter, so that the image's padding is a whole number of strides."""
+        return -int(self.padding[0]) % self.stride[0]
 
     @property
     def _learns(self) -> bool:
@@ -89,13 +94,17 @@ def _spare(line: int, stride: int) -> int:
 
 @cache
 def _cheapest(
-    count: int, side: int, inputs: int, outputs: int, span: int, taps: float, stride: int, learns: bool
+    count: int, side: int, inputs: int, outputs: int, size: int, taps: float, stride: int, learns: bool
 ) -> int | None:
-    """Costs are for a pair of channels, and fitted to timings. Sliding takes `taps` multiplications for a pixel."""
-    per_tile = 1 + 100 / inputs + 100 / outputs
-    for_weights, per_tap = (40 * stride**2, 2.1) if learns else (10, 1.5)
-    for_calls = 1e7 / (inputs * outputs)  # which sliding spares
-    costs: dict[int | None, float] = {None: per_tap * taps * count * side**2 - for_calls}
-    for tile in range(2, winograd.MAX_POINTS + 2 - span):
-        costs[tile] = (tile + span - 1) ** 2 * (count * across(side, tile) ** 2 * per_tile + for_weights)
+    """For the unstrided layer, where sliding the filter takes `taps` multiplications for a pixel.
+
+    Costs are fitted to timings. Their unit is one of Winograd's multiplications, for every pair of channels.
+    """
+    per_point = 1 + 100 / inputs + 100 / outputs  # the multiplication, and the transforms on either side
+    for_filters = (40 if learns else 10) * stride  # transforming and reading them, for each point
+    for_calls = 1e7 / (inputs * outputs)
+    costs: dict[int | None, float] = {None: (2.1 if learns else 1.5) * taps * count * side**2}
+    for tile in range(stride + 1, winograd.MAX_POINTS + 2 - size):  # smaller ones save no multiplications
+        points, tiles = (tile + size - 1) ** 2, count * across(side, tile) ** 2
+        costs[tile] = points * (tiles * per_point + for_filters) + for_calls
     return min(costs, key=costs.__getitem__) if side > 0 else None

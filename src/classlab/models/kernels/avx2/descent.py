@@ -8,7 +8,8 @@ from torch import Tensor
 
 from classlab.models.kernels.avx2.jit import run
 from classlab.models.kernels.avx2.language import LANES, Array, Number, filled, loop, variable
-from classlab.models.kernels.avx2.wide import packed, postponed
+from classlab.models.kernels.avx2.product import pack
+from classlab.models.kernels.avx2.wide import postponed
 
 ROWS = 4  # of the weights, in a job
 
@@ -31,7 +32,7 @@ def descending(optimizer: torch.optim.SGD) -> Iterator[None]:
         if weight.grad is None:
             rates = rows.new_tensor([groups[weight][name] for name in ("lr", "momentum", "weight_decay")])
             momentum = optimizer.state[weight]["momentum_buffer"]
-            run(_descend, len(weight) // ROWS, upstream, packed(rows), weight, momentum, rates)
+            run(_descend, len(weight) // ROWS, upstream, pack(rows), weight, momentum, rates)
         else:  # something else has used it too
             weight.grad.addmm_(upstream.T, rows)
 
@@ -42,7 +43,7 @@ def _suits(weight: Tensor, momentum: Tensor | None) -> bool:
 
 
 def _descend(job: Number, upstream: Array, rows: Array, weight: Array, momentum: Array, rates: Array) -> None:
-    rate, kept, decay = (rates[at].load() for at in range(3))
+    rate, persistence, decay = (rates[at].load() for at in range(3))
     for strip in loop(rows.shape[1]):
         gradients = [(job * ROWS + below, variable(filled(0, LANES))) for below in range(ROWS)]
         for image in loop(rows.shape[0]):
@@ -53,6 +54,6 @@ def _descend(job: Number, upstream: Array, rows: Array, weight: Array, momentum:
             place, velocity = weight[row, strip * LANES], momentum[row, strip * LANES]
             for each in (place, velocity):
                 each.after(8 * LANES).prefetch()
-            step = velocity.load(LANES) * kept + (gradient.load(LANES) + place.load(LANES) * decay)
+            step = velocity.load(LANES) * persistence + (gradient.load(LANES) + place.load(LANES) * decay)
             velocity.store(step)
             place.store(place.load(LANES) - step * rate)

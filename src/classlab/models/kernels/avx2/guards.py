@@ -15,8 +15,7 @@ def can_take(input: Any, layer: nn.Conv2d | nn.Linear) -> bool:
     return (
         type(input) is Tensor
         and eager_cpu_dtype(input) == torch.float32
-        and not torch._C._are_functorch_transforms_active()
-        and not nn.modules.module._has_any_global_hook()
+        and not _is_observed()
         and all(_is_plain(each) for each in (input, layer.weight, layer.bias) if each is not None)
         and input.ndim == layer.weight.ndim
         and input.shape[1] == layer.weight.shape[1]
@@ -39,7 +38,17 @@ def or_pytorchs(backward: Backward) -> Backward:
     return either
 
 
+def _is_observed() -> bool:
+    """Whether a tool transforms or records PyTorch's operations, and so would miss a kernel."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd.forward_ad._current_level >= 0
+        or nn.modules.module._has_any_global_hook()
+    )
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Empty tensors have no address, and nor do PyTorch's stand-ins, such as that for a gradient of zeros."""
     in_memory = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor) and tensor.data_ptr() != 0
-    return in_memory and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0
+    return in_memory and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and not tensor.is_neg()

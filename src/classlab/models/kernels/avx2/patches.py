@@ -9,12 +9,13 @@ from torch import Tensor
 
 from classlab.models.kernels.avx2.guards import or_pytorchs
 
-CHUNK = 2**21  # values of patches at a time, to stay in cache
+CHUNK = 2**21  # values of patches at a time, to stay in cache; an image must fit
 MIN_PATCH, MIN_FILTERS = 256, 64  # on fewer, oneDNN is faster
 
 
-def suits(weight: Tensor) -> bool:
-    return weight.shape[1:].numel() >= MIN_PATCH and len(weight) >= MIN_FILTERS
+def suits(images: Tensor, weight: Tensor, stride: int) -> bool:
+    patch = weight.shape[1:].numel()
+    return patch >= MIN_PATCH and len(weight) >= MIN_FILTERS and patch * images.shape[2:].numel() <= CHUNK * stride**2
 
 
 class Convolution(torch.autograd.Function):

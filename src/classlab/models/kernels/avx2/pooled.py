@@ -44,7 +44,7 @@ class Pooled(torch.autograd.Function):
         rows = torch.column_stack([filters.flatten(1), filters.new_zeros(outputs) if bias is None else bias])
         strips = (F.pad(rows, (0, 0, 0, spare)) if spare else rows).view(-1, LANES, rows.shape[1]).mT.contiguous()
         shape = count, outputs + spare, (height - size + 1) // 2, (width - size + 1) // 2
-        output = torch.empty(shape, dtype=input.dtype, memory_format=torch.channels_last)
+        output = torch.empty(shape, dtype=input.dtype, device="cpu", memory_format=torch.channels_last)
         best = output.permute(0, 2, 3, 1)
         winners = input.new_empty(best.shape)
         ctx.padding, ctx.sizes = padding, {"size": size, "channels": channels}

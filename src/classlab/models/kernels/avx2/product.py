@@ -7,8 +7,13 @@ from classlab.models.kernels.avx2.language import LANES, Array, Number, at_most,
 
 
 def in_strips(rows: Tensor) -> Tensor:
-    """A product reads its right side a strip at a time, and fastest where each is `packed` into one run of memory."""
+    """A product reads its right side a strip of columns at a time."""
     return rows.unflatten(-1, (-1, LANES))
+
+
+def pack(rows: Tensor) -> Tensor:
+    """A copy `in_strips`, each in one run of memory, which is the fastest to read."""
+    return in_strips(rows).transpose(-2, -3).contiguous().transpose(-2, -3)
 
 
 def products(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Tensor:
@@ -26,7 +31,7 @@ def _product(
 ) -> None:
     _, rows, depth = left.shape
     bands, pitch = (rows + height - 1) // height, LANES if packed else right.strides[1]
-    # The bands share the fetching of the next strip, as memory could not keep up with one of them.
+    # Memory could not fetch the next strip during one band. So each band fetches a part, `pace` floats at a turn.
     pace = (bands + LANES - 1) // bands if packed else pitch
     for strip in loop(right.shape[2]):
         for number in loop(bands):

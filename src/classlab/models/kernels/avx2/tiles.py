@@ -26,7 +26,7 @@ class Transform:
     def __init__(self, matrix: Tensor, tile: int) -> None:
         """It takes a line of a window to its points. Its rows `k` and `-k` differ only in every other sign."""
         (self.points, self.window), self.tile = matrix.shape, tile
-        pairs = torch.eye(self.points, dtype=matrix.dtype)
+        pairs = torch.eye(self.points, dtype=matrix.dtype, device="cpu")
         for low in range(1, (self.points + 1) // 2):
             pairs[low, -low], pairs[-low, low], pairs[-low, -low] = 1, 1, -1
         # Half of the first factor is zeros, and the second takes sums and differences: together, half the work.
@@ -54,7 +54,7 @@ def empty_points(points: int, tiles: int, channels: int, packed: bool = False) -
     # In odd numbers of lines, because strides that are powers of two would crowd into a few sets of the cache.
     lines = (strips * (tiles | 1) | 1, 1, tiles | 1) if packed else (tiles * (strips | 1) | 1, strips | 1, 1)
     strides = [*(each * LANES for each in lines), 1]
-    return torch.empty_strided((points, tiles, strips, LANES), strides, dtype=torch.float32)
+    return torch.empty_strided((points, tiles, strips, LANES), strides, dtype=torch.float32, device="cpu")
 
 
 def _tile(
@@ -64,7 +64,7 @@ def _tile(
     top, left = (index % tiles * transform.tile - padding for index in (job // tiles, job))
     half, outside = scratch(size, size, 1, BLOCK // LANES, LANES), zeros(BLOCK)
 
-    # Both give a place, with axes that lead to the next job's and to the next strip of channels.
+    # `place[0, strip]` is then a strip of channels, and `place[1, strip]` the same strip in the next tile.
     def pixel(row: Index, column: Index, channel: Number) -> Array:
         y, x = top + row, left + column
         place = where(y.within(side) & x.within(side), image[y, x].after(channel), outside)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from classlab.models.kernels.avx2.guards import can_take, or_pytorchs
 from classlab.models.kernels.avx2.language import LANES
-from classlab.models.kernels.avx2.product import in_strips, products
+from classlab.models.kernels.avx2.product import in_strips, pack, products
 
 MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 BATCHES = range(2, 33)  # on others, MKL is faster
@@ -62,8 +62,4 @@ def _in_bands(left: Tensor, right: Tensor, height: int) -> Tensor:
     """`left @ right`, with a job for each band of `left`."""
     bands = left.unflatten(0, (-1, height))
     out = left.new_empty(len(bands), height, right.shape[1])
-    return products(bands, packed(right).expand(len(bands), -1, -1, -1), out).flatten(0, 1)
-
-
-def packed(rows: Tensor) -> Tensor:
-    return in_strips(rows).transpose(0, 1).contiguous().transpose(0, 1)
+    return products(bands, pack(right).expand(len(bands), -1, -1, -1), out).flatten(0, 1)

@@ -15,7 +15,7 @@ from classlab.models.kernels.avx2.guards import or_pytorchs
 from classlab.models.kernels.avx2.product import products
 from classlab.models.kernels.avx2.tiles import Transform, across, empty_points
 
-MAX_POINTS = 10  # along a tile; rounding errors reach 3e-5, and grow nearly threefold with each further point
+MAX_POINTS = 10  # along a tile; rounding errors reach 6e-5 in norm, and grow nearly threefold with each further point
 MAX_CHUNK_TILES = 256
 
 type Kept = dict[tuple[int, bool], Tensor]  # transformed filters, by tile and direction
@@ -62,10 +62,11 @@ class Transforms(NamedTuple):
 def _transforms(tile: int, size: int) -> Transforms:
     # Polynomials are evaluated at the tangents of evenly spaced angles, which keeps rounding errors small.
     points = tile + size - 1
-    angles = torch.arange(points, dtype=torch.float64)[:, None] * torch.pi / points
+    angles = torch.arange(points, dtype=torch.float64, device="cpu")[:, None] * torch.pi / points
 
     def powers(count: int) -> Tensor:
-        return angles.sin() ** torch.arange(count) * angles.cos() ** torch.arange(count).flip(0)
+        degrees = torch.arange(count, device="cpu")
+        return angles.sin() ** degrees * angles.cos() ** degrees.flip(0)
 
     matrices = powers(points).inverse().T, powers(size), powers(size).flip(1), powers(tile)
     return Transforms(tile, *(Transform(matrix, tile) for matrix in matrices))
@@ -84,7 +85,8 @@ def _filters(weight: Tensor, transforms: Transforms, backward: bool, kept: Kept 
 
 def _convolve(images: Tensor, filters: Tensor, transforms: Transforms, padding: int, side: int) -> Tensor:
     outputs, tiles = filters.shape[2:].numel(), across(side, transforms.tile)
-    output = torch.empty(len(images), outputs, side, side, dtype=images.dtype, memory_format=torch.channels_last)
+    shape = len(images), outputs, side, side
+    output = torch.empty(shape, dtype=images.dtype, device="cpu", memory_format=torch.channels_last)
     for part, result in _chunks(images, output, tiles):
         points = transforms.inputs.to_points(part, tiles, padding)
         mixed = empty_points(len(points), points.shape[1], outputs)
