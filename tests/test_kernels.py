@@ -31,7 +31,7 @@ def test_spectra_in_bf16_stay_within_a_percent_of_fp32(side, padding, monkeypatc
 
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
 @pytest.mark.parametrize(
-    "unusual", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"padding": (0, 1)}]
+    "unusual", [{"stride": (2, 1)}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"padding": (0, 1)}]
 )
 def test_other_convolutions_are_left_alone(vectors, unusual):
     assert type(switched(nn.Conv2d(128, 128, 3, **{"padding": 1} | unusual), vectors, "avx512_bf16")) is nn.Conv2d

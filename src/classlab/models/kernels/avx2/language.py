@@ -47,7 +47,7 @@ class Number:
     __add__ = __radd__ = partialmethod(_combine, "add")
     __mul__ = __rmul__ = partialmethod(_combine, "mul")
     __sub__ = partialmethod(_combine, "sub")
-    __floordiv__ = partialmethod(_combine, "udiv")
+    __floordiv__ = partialmethod(_combine, "udiv")  # both are for integers that are not negative
     __mod__ = partialmethod(_combine, "urem")
     __and__ = partialmethod(_combine, "and_")
 
