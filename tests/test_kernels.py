@@ -37,6 +37,17 @@ def test_other_convolutions_are_left_alone(vectors, unusual):
     assert type(switched(nn.Conv2d(128, 128, 3, **{"padding": 1} | unusual), vectors, "avx512_bf16")) is nn.Conv2d
 
 
+@pytest.mark.parametrize("vectors", ["AVX2", "AVX512", "DEFAULT"])
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(3, 1, 2), (7, 1, 2), (12, 2, (3, 2)), (48, 48, 2)])
+def test_a_strided_1x1_convolution_of_few_channels_gets_the_right_gradients(vectors, channels, groups, stride):
+    torch.manual_seed(0)
+    plain, images = nn.Conv2d(channels, 48, 1, stride, groups=groups), torch.randn(16, channels, 56, 56)
+    fast = switched(plain, vectors).to(memory_format=torch.channels_last)
+    ours = output_and_gradients(fast, images.contiguous(memory_format=torch.channels_last).requires_grad_())
+    for found, expected in zip(ours, output_and_gradients(plain, images.requires_grad_()), strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(3, 65), (2, 7, 9), (1, 64), (100,)])
 @pytest.mark.parametrize("bias", [True, False])

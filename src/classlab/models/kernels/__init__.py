@@ -9,11 +9,14 @@ import torch
 from torch import nn
 
 from classlab.hardware import cpu_flags
-from classlab.models.kernels import fourier, linear
+from classlab.models.kernels import fourier, linear, subsampled
 
 
 def use_fast_kernels(network: nn.Module) -> None:
     """Switch the layers of a channels-last network, by instruction set. The gains were measured on AMD processors."""
+    for layer in network.modules():
+        if type(layer) is nn.Conv2d and subsampled.suits(layer):
+            layer.__class__ = subsampled.Conv2d
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         _switch_for_avx512(network)
     elif _has_avx2():
