@@ -73,7 +73,8 @@ def test_a_winograd_layer_matches_the_direct_one(count, side, monkeypatch):
     fast = switched(direct)
     images = torch.randn(count, 128, side, side, requires_grad=True)
     exact = output_and_gradients(direct, images)
-    torch.testing.assert_close(fast(images[:1, :, :, :3]), direct(images[:1, :, :, :3]))
+    with torch.no_grad():
+        assert torch.equal(fast(images[:1, :, :, :3]), direct(images[:1, :, :, :3]))  # oblongs are left alone
     monkeypatch.delattr(nn.Conv2d, "forward")
     for found, expected in zip(output_and_gradients(fast, images), exact, strict=True):
         assert (found - expected).norm() < 5e-5 * expected.norm()

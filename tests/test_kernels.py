@@ -37,6 +37,10 @@ def test_other_convolutions_are_left_alone(vectors, unusual):
     assert type(switched(nn.Conv2d(128, 128, 3, **{"padding": 1} | unusual), vectors, "avx512_bf16")) is nn.Conv2d
 
 
+def test_spectra_leave_strided_convolutions_alone():
+    assert type(switched(nn.Conv2d(128, 128, 3, stride=2, padding=1), "AVX512", "avx512_bf16")) is nn.Conv2d
+
+
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512", "DEFAULT"])
 @pytest.mark.parametrize(("channels", "groups", "stride"), [(3, 1, 2), (7, 1, 2), (12, 2, (3, 2)), (48, 48, 2)])
 def test_a_strided_1x1_convolution_of_few_channels_gets_the_right_gradients(vectors, channels, groups, stride):
