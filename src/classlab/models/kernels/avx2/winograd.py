@@ -29,7 +29,8 @@ class Convolution(torch.autograd.Function):
         ctx: Any, images: Tensor, weight: Tensor, tile: int, padding: int, side: int, kept: Kept | None
     ) -> Tensor:
         ctx.save_for_backward(images, weight)
-        ctx.settings = transforms, *_ = _transforms(tile, weight.shape[2]), padding, kept
+        transforms = _transforms(tile, weight.shape[2])
+        ctx.settings = transforms, padding, kept
         after = side + weight.shape[2] - 1 - padding - images.shape[2]
         ctx.plain = lambda images, weight: F.conv2d(F.pad(images, (padding, after) * 2), weight)
         return _convolve(images, _filters(weight, transforms, False, kept), transforms, padding, side)
@@ -42,7 +43,7 @@ class Convolution(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             # Unpadded images are wider than the output, so their tiles grow rather than leave a row nearly empty.
             side, size = images.shape[2], weight.shape[2]
-            tiles = max(across(upstream.shape[2], transforms.tile), across(side, MAX_POINTS + 1 - size))
+            tiles = max(across(upstream.shape[2], transforms.outputs.tile), across(side, MAX_POINTS + 1 - size))
             back = _transforms(across(side, tiles), size)
             to_images = _convolve(upstream, _filters(weight, back, True, kept), back, size - 1 - padding, side)
         if ctx.needs_input_grad[1]:
@@ -51,7 +52,6 @@ class Convolution(torch.autograd.Function):
 
 
 class Transforms(NamedTuple):
-    tile: int
     inputs: Transform
     filters: Transform
     turned: Transform
@@ -69,12 +69,12 @@ def _transforms(tile: int, size: int) -> Transforms:
         return angles.sin() ** degrees * angles.cos() ** degrees.flip(0)
 
     matrices = powers(points).inverse().T, powers(size), powers(size).flip(1), powers(tile)
-    return Transforms(tile, *(Transform(matrix, tile) for matrix in matrices))
+    return Transforms(*(Transform(matrix, tile) for matrix in matrices))
 
 
 def _filters(weight: Tensor, transforms: Transforms, backward: bool, kept: Kept | None) -> Tensor:
     """As (points, inputs, outputs). Going backward swaps those two, and turns each filter half way round."""
-    kept, key = {} if kept is None else kept, (transforms.tile, backward)
+    kept, key = {} if kept is None else kept, (transforms.outputs.tile, backward)
     if key not in kept:
         planes = weight.permute(0, 2, 3, 1)
         if not backward:  # as a plain transpose, which PyTorch copies fastest
@@ -84,7 +84,7 @@ def _filters(weight: Tensor, transforms: Transforms, backward: bool, kept: Kept 
 
 
 def _convolve(images: Tensor, filters: Tensor, transforms: Transforms, padding: int, side: int) -> Tensor:
-    outputs, tiles = filters.shape[2:].numel(), across(side, transforms.tile)
+    outputs, tiles = filters.shape[2:].numel(), across(side, transforms.outputs.tile)
     shape = len(images), outputs, side, side
     output = torch.empty(shape, dtype=images.dtype, device="cpu", memory_format=torch.channels_last)
     for part, result in _chunks(images, output, tiles):
@@ -98,7 +98,7 @@ def _convolve(images: Tensor, filters: Tensor, transforms: Transforms, padding: 
 def _weight_gradient(images: Tensor, upstream: Tensor, transforms: Transforms, padding: int) -> Tensor:
     inputs, (_, outputs, side, _), size = images.shape[1], upstream.shape, transforms.filters.window
     total = empty_points(transforms.filters.points**2, outputs, inputs)
-    gradient, tiles = images.new_empty(outputs, size, size, inputs), across(side, transforms.tile)
+    gradient, tiles = images.new_empty(outputs, size, size, inputs), across(side, transforms.outputs.tile)
     for number, (part, above) in enumerate(_chunks(images, upstream, tiles)):
         points = transforms.inputs.to_points(part, tiles, padding, packed=True)
         products(transforms.outputs.to_points(above, tiles).flatten(2).mT, points, total.flatten(2), add=number > 0)
