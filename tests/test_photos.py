@@ -215,10 +215,33 @@ def test_evaluate_names_mistakes_and_ignores_new_shapes(train, cli):
     assert "have moved or changed" in cli("evaluate", "run", code=1).err
 
 
-def test_splits_inside_classes_are_not_pooled_silently():
+@pytest.mark.parametrize("names", [("train", "val", "test"), ("2024/Training", "2024/dev/a", "test_set")])
+def test_splits_inside_classes_are_used_as_given(train, cli, names):
+    expected = {"photos/cat/loose.png": "not in a split's folder"}
+    for split, name, count, first in zip(("train", "val", "test"), names, (20, 3, 4), (0, 100, 200), strict=True):
+        write_photos("photos", (f"cat/{name}", f"dog/{name}"), count, first)
+        expected |= {str(path): split for path in Path("photos").glob(f"*/{name}/*.png")}
+    picture(0).save("photos/cat/loose.png")
+    assert fates(data := load()) == expected and data.classes == ["cat", "dog"]
+    run = train("data=folder", "data.path=photos")
+    assert "8: the test split of photos" in cli("evaluate", run, "--data=photos").out
+    assert "8: the run's test split" in cli("evaluate", run).out
+
+
+def test_one_split_name_in_a_class_makes_no_split():
+    write_photos("photos", ("vehicle/train", "medical/test", "vehicle/bus"))
+    assert load().class_counts() == {"train": [15, 30], "val": [2, 4], "test": [3, 6]}
+
+
+def test_a_stored_run_that_pooled_the_splits_inside_classes_keeps_its_own(train, cli, interrupt, monkeypatch):
     write_photos("photos", ("cat/train", "dog/train"))
     write_photos("photos", ("cat/test", "dog/test"), first=100)
-    assert "above the classes" in load().notices[-1]
+    interrupt(2)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("classlab.data.photos.listing._split_inside_classes", lambda *_: None)
+        train("data=folder", "data.path=photos", "data.test_fraction=0.2", code=143)
+    cli("train", "resume=run")
+    assert "16: the run's test split" in cli("evaluate", "run").out
 
 
 @pytest.mark.parametrize("folder", ["my images (1)", "2024"])

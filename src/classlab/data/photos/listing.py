@@ -53,8 +53,8 @@ def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
                 yield folder / entry.name
 
 
-def list_folder(root: Path) -> list[Photo]:
-    """The files of ROOT/CLASS/..., or of ROOT/SPLIT/CLASS/..."""
+def list_folder(root: Path, pool_classes: bool = False) -> list[Photo]:
+    """The files of ROOT/CLASS/..., ROOT/SPLIT/CLASS/... or, unless each class is pooled, ROOT/CLASS/SPLIT/..."""
     if not root.is_dir():
         hint = "For a table, use data=csv." if root.is_file() else "Check the path."
         raise ClasslabError(f"{root} is not a folder. {hint}")
@@ -74,7 +74,18 @@ def list_folder(root: Path) -> list[Photo]:
             photos.append(Photo(path, as_label(above[0]), split))
         else:
             photos.append(Photo(path, "", problem="not in a split's folder" if above else "not in a class's folder"))
+    if not (is_split or pool_classes):
+        _split_inside_classes([photo for photo in photos if not photo.problem], depth + 1)
     return photos
+
+
+def _split_inside_classes(photos: list[Photo], depth: int) -> None:
+    splits = [next(filter(None, map(split_named, photo.path.parts[depth:-1])), None) for photo in photos]
+    found = {(photo.label, split) for photo, split in zip(photos, splits, strict=True) if split}
+    # It takes two splits in one class: a lone `vehicle/train` is a kind of vehicle.
+    if len(found) > len({label for label, _ in found}):
+        for photo, split in zip(photos, splits, strict=True):
+            photo.split, photo.problem = split, None if split else "not in a split's folder"
 
 
 def _refuse_ambiguous(root: Path, training: list[str], folders: list[str]) -> None:

@@ -8,7 +8,7 @@ import torch
 from classlab.data.cache import read_only_tensor
 from classlab.data.photos.copies import drop_identical, drop_leaks
 from classlab.data.photos.history import Marks, Past
-from classlab.data.photos.listing import Photo, list_folder, split_named
+from classlab.data.photos.listing import Photo, list_folder
 from classlab.data.photos.splitting import hold_out
 from classlab.data.photos.store import Store, store_photos
 from classlab.data.split import VAL_FRACTION, Dataset, Split, digest
@@ -28,15 +28,13 @@ def folder(
     past: Past,
     test_fraction: Share | None = None,
 ) -> Dataset:
-    photos, depth = list_folder(Path(path)), len(Path(path).parts)
-    inner = {name for photo in photos if not photo.split for name in photo.path.parts[depth + 1 : -1]}
-    data = _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
-    if len(set(map(split_named, inner)) - {None}) > 1:
-        data.notices.append(
-            "The splits inside your class folders are pooled, and new ones are drawn. "
-            "To keep yours, put them above the classes, as in train/CLASS."
-        )
-    return data
+    photos = list_folder(Path(path))
+    held_out = {str(photo.path): photo.split for photo in photos if photo.split in ("val", "test")}
+    if any(
+        file["split"] != held_out[file["path"]] for file in past.own if "split" in file and file["path"] in held_out
+    ):
+        photos = list_folder(Path(path), pool_classes=True)  # a stored run that drew its own splits keeps them
+    return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
 
 
 def csv(
