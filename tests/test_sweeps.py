@@ -183,6 +183,22 @@ def test_different_jobs_never_share_a_folder(train, launcher):
     assert "would share two" in train.result.err
 
 
+@pytest.mark.parametrize(("old", "new"), [("cat/0.png", "dog/moved.png"), ("cat/0.png", "../gone.png"), ("dog", "fox")])
+def test_results_of_photos_that_have_changed_are_not_shown_as_current(cli, cold_cache, old, new):
+    photos = write_photos("photos")
+    command = ["train", "-m", *SMALL, "data=folder", "data.path=photos", "hydra.sweep.dir=sweep"]
+    cli(*command, "hydra/launcher=basic", "seed=0")
+    before = contents(runs()[0].folder)
+    (photos / old).rename(photos / new)
+    result = cli(*command, "seed=1,0", code=1)
+    assert (
+        "have changed since" in result.err and not result.out and [contents(run.folder) for run in runs()] == [before]
+    )
+    (photos / new).rename(photos / old)
+    shutil.rmtree(cold_cache)
+    assert "1 skipped" in finish(spawn(*command[1:], "seed=0"))[1]
+
+
 def test_lopsided_classes_are_ranked_on_balanced_accuracy(train, cli):
     write_photos("photos", ("common",), 50)
     write_photos("photos", ("rare",), 6, first=100)

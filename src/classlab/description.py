@@ -34,7 +34,7 @@ def describe(
         "counts": {name: len(splits[name]) if name in splits else None for name in ("train", "val", "test")},
         "data": {
             "name": recipe.data.name,
-            "fingerprints": {name: split.fingerprint for name, split in splits.items()},
+            "fingerprints": data.fingerprints(),
             "class_counts": data.class_counts(),
         },
         "model": {

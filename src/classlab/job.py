@@ -123,7 +123,7 @@ class Job:
             "run": self.team.leaders(self.run.summary().get("id", "")),
             "weights": self._start(model),
         }
-        origin |= {name: split.fingerprint for name, split in data.splits.items()}
+        origin |= data.fingerprints()
         origin["classes"] = digest(repr(data.classes))
         state = load_state(self.run, origin)
         trainer = Trainer(

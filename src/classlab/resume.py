@@ -31,3 +31,16 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         if summary.get("status") == "finished":
             remedy = f"It has finished. Start a run in another folder; model.weights={run.folder} builds on this one."
         raise ClasslabError(f"{run.folder} holds a run with another recipe: {named}.\n{remedy}")
+
+
+def require_same_photos(run: Run, recipe: Recipe) -> None:
+    """A finished job stands in for a new one only while its photos are as it found them."""
+    from classlab.data.load import load_data
+    from classlab.models.build import stored_size
+
+    data, summary = load_data(recipe, stored_size(recipe), run.files()), run.summary()
+    if (data.classes, data.fingerprints()) != (summary["classes"], summary["data"]["fingerprints"]):
+        raise ClasslabError(
+            f"The images or labels of {recipe.data.path} have changed since {run.folder} finished. "
+            "Put back what was there, or choose another hydra.sweep.dir."
+        )

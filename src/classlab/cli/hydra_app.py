@@ -16,7 +16,7 @@ from classlab.cli.compose import plain_errors, refuse_hidden_options, to_recipe,
 from classlab.errors import ClasslabError
 from classlab.files import CONF, write_text
 from classlab.provenance import Launch
-from classlab.resume import require_same_recipe
+from classlab.resume import require_same_photos, require_same_recipe
 from classlab.sweep import tables
 from classlab.sweep.board import SweepJob
 from classlab.sweep.results import compare
@@ -46,6 +46,7 @@ class Sweep:
     overrides: list[str]
     jobs: dict[Path, SweepJob] = field(default_factory=dict)  # by folder, which a job's config decides
     folder: Path = Path()
+    checked_data: set[str] = field(default_factory=set)  # so that jobs on the same photos load them once
 
     def add(self, config: DictConfig, hydra_config: DictConfig) -> SweepJob:
         """The job for a composed config. Two spellings of one config are one job."""
@@ -62,6 +63,12 @@ class Sweep:
                 f"Several jobs would share {folder}. For a sweep, add -m and give only hydra.sweep.dir."
             )
         require_same_recipe(job.run, recipe)
+        summary = job.run.summary()
+        if summary.get("status") == "finished" and job.run.files_path.exists():
+            data = str([recipe.data, summary["classes"], summary["data"]["fingerprints"]])
+            if data not in self.checked_data:
+                require_same_photos(job.run, recipe)
+                self.checked_data.add(data)
         return job
 
     def run_job(self, config: DictConfig) -> float:

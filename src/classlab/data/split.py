@@ -99,6 +99,9 @@ class Dataset:
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: split for name, split in named.items() if split}
 
+    def fingerprints(self) -> dict[str, str]:
+        return {name: split.fingerprint for name, split in self.splits.items()}
+
     def class_counts(self) -> dict[str, list[int]]:
         return {
             name: split.labels.bincount(minlength=len(self.classes)).tolist() for name, split in self.splits.items()
