@@ -121,6 +121,17 @@ def test_a_finished_run_is_left_as_it_is(train, cli):
     assert "seed was 0, not 1" in train.result.err and contents("run") == before
 
 
+@pytest.mark.parametrize("launcher", [[], ["hydra/launcher=local"]])
+def test_a_dry_run_makes_way_for_a_real_one_but_never_the_reverse(train, launcher):
+    (train("trainer.dry_run=true", "report=true") / "notes.txt").write_text("mine")
+    assert finish(spawn(*SMALL, *launcher, "hydra.run.dir=run"))[0] == 0
+    assert_same_run("run", train(name="whole"))
+    assert "dry_run" not in summary("run")["command"] and not Path("run/report.html").exists()
+    before = contents("run")
+    train("trainer.dry_run=true", code=1)
+    assert contents("run") == before and before[Path("run/notes.txt")] == b"mine"
+
+
 def test_a_running_run_is_left_to_its_process(cli):
     process = spawn(*LONG, "hydra.run.dir=run")
     wait_for(lambda: summary("run").get("epochs_done"))

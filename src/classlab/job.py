@@ -24,7 +24,7 @@ from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
 from classlab.report.exhibits import prediction_galleries, setup_exhibits
 from classlab.report.page import write_report
-from classlab.resume import require_same_recipe
+from classlab.resume import discard_other_dry_run, require_same_recipe
 from classlab.run import Row, Run
 from classlab.signals import Interrupted, Stop
 from classlab.terminal import console, say, warn
@@ -42,6 +42,8 @@ def train(recipe: Recipe, folder: Path, launch: Launch, feature_threads: int | N
     hardware = replace(hardware, feature_threads=recipe.trainer.threads or feature_threads)
     with hardware.selected(), join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
         stack.enter_context(threads(recipe.trainer.threads or default_threads()))
+        if team.leads:
+            discard_other_dry_run(Run(folder), recipe)
         run = Run(team.leaders(folder))
         console.quiet |= not team.leads
         require_same_recipe(run, recipe)

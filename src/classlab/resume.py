@@ -9,6 +9,12 @@ MACHINE = {"trainer.device", "trainer.compile"}
 LOCATIONS = {"data.path", "model.weights"}
 
 
+def discard_other_dry_run(run: Run, recipe: Recipe) -> None:
+    """A dry run only checks a set-up, so it makes way for any other recipe."""
+    if run.config_path.exists() and (before := run.recipe()).trainer.dry_run and before.settings() != recipe.settings():
+        run.discard()
+
+
 def require_same_recipe(run: Run, recipe: Recipe) -> None:
     summary = run.summary()
     if not run.config_path.exists():

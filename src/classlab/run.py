@@ -119,6 +119,14 @@ class Run:
             self.update_summary(status="failed", error=error)
             self.log(f"Error: {error}")
 
+    def discard(self) -> None:
+        """Delete the run's results, and nothing else that the folder holds."""
+        results = [self.checkpoint_path, self.model_path, self.metrics_path, self.evaluation_path, self.exhibits_path]
+        results += [self.files_path, self.folder / "report.html", self.summary_path]
+        with self.claim():
+            for path in [*results, self.config_path]:  # last, since results without it are refused
+                path.unlink(missing_ok=True)
+
     def status(self) -> str:
         """The summary's status, except that a run whose process was killed outright is `interrupted`."""
         status = self.summary().get("status", "running")

@@ -16,7 +16,7 @@ from classlab.cli.compose import plain_errors, refuse_hidden_options, to_recipe,
 from classlab.errors import ClasslabError
 from classlab.files import CONF, write_text
 from classlab.provenance import Launch
-from classlab.resume import require_same_photos, require_same_recipe
+from classlab.resume import discard_other_dry_run, require_same_photos, require_same_recipe
 from classlab.sweep import tables
 from classlab.sweep.board import SweepJob
 from classlab.sweep.results import compare
@@ -62,6 +62,7 @@ class Sweep:
             raise ClasslabError(
                 f"Several jobs would share {folder}. For a sweep, add -m and give only hydra.sweep.dir."
             )
+        discard_other_dry_run(job.run, recipe)
         require_same_recipe(job.run, recipe)
         summary = job.run.summary()
         if summary.get("status") == "finished" and job.run.files_path.exists():
