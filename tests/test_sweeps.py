@@ -80,6 +80,12 @@ def test_jobs_keep_to_omp_num_threads():
     assert [run.summary()["hardware"]["threads"] for run in runs()] == [1]
 
 
+def test_a_sweep_of_one_run_names_its_folder(train):
+    train(name="runs/one")
+    train("hydra/launcher=local", name="runs/one")
+    assert "1 job in runs/one\n" in train.result.out
+
+
 def test_one_bad_config_stops_the_sweep_before_it_starts():
     code, output = finish(sweep(*SMALL, "strategy=full,frozen"))
     assert code == 1 and "random weights" in output and not runs()

@@ -30,7 +30,7 @@ def launch_local(
     jobs = compose_jobs(launcher, batch, first)
     local.preload([job.recipe for job in jobs])
     names = None if gpus is None else local.chosen_gpus(gpus)
-    return check_and_run(jobs, lambda distinct: local.run_jobs(distinct, names, jobs_per_gpu, cpu_jobs))
+    return check_and_run(launcher, jobs, lambda distinct: local.run_jobs(distinct, names, jobs_per_gpu, cpu_jobs))
 
 
 def compose_jobs(launcher: Any, batch: Sequence[Sequence[str]], first: int) -> list[SweepJob]:
@@ -44,13 +44,13 @@ def compose_jobs(launcher: Any, batch: Sequence[Sequence[str]], first: int) -> l
     return jobs
 
 
-def check_and_run(jobs: list[SweepJob], run: Callable[[list[SweepJob]], None]) -> list[JobReturn]:
+def check_and_run(launcher: Any, jobs: list[SweepJob], run: Callable[[list[SweepJob]], None]) -> list[JobReturn]:
     distinct = list({job.folder: job for job in jobs}.values())
     for job in distinct:
         check_recipe(job.recipe)
         if job.run.summary().get("status") == "finished":
             job.state = "skipped"
-    say("Sweep", f"{len(distinct)} job{'s' * (len(distinct) > 1)} in {jobs[0].folder.parent}")
+    say("Sweep", f"{len(distinct)} job{'s' * (len(distinct) > 1)} in {launcher.config.hydra.sweep.dir}")
     run(distinct)
     # To Hydra every job has completed, because it would stop at the first that has not.
     return [

@@ -52,7 +52,7 @@ def launch_slurm(launcher: Any, batch: Sequence[Sequence[str]], first: int, **se
             _submit(submitter, [batch[jobs.index(job)] for job in queued], first)
             _watch(distinct, queued, name, logs)
 
-    return check_and_run(jobs, run)
+    return check_and_run(launcher, jobs, run)
 
 
 def _submit(submitter: Submitter, batch: list[Sequence[str]], first: int) -> None:
