@@ -138,6 +138,16 @@ def test_given_splits_lose_what_any_ancestor_trained_on(train, cli):
     assert "30 images from the model's training split" in cli("evaluate", "second", "--data=photos").out
 
 
+def test_photos_beyond_the_limit_do_not_count_as_trained_on(train, cli, interrupt):
+    interrupt(2)
+    train("data=folder", f"data.path={write_photos('photos')}", "data.limit=12", code=143)
+    cli("train", "resume=run")
+    assert "With      12 images from the model's training split" in cli("evaluate", "run", "--data=photos").out
+    write_photos("given/test")
+    write_photos("given/train", first=200)
+    assert len(load("model.weights=run", path="given").test) == 40 - 12
+
+
 def tagged(path):
     (text := PngInfo()).add_text("Rating", "5")
     Image.open(path).save(path.with_stem(f"rated {path.stem}"), pnginfo=text)

@@ -53,7 +53,16 @@ def load_data(
     if recipe.trainer.dry_run:
         one_batch: dict[str, Any] = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
         data = replace(data, **one_batch, subsets=["dry run: one batch"])
-    return data
+    return replace(data, files=_mark_unused(data))
+
+
+def _mark_unused(data: Dataset) -> list[FileRecord]:
+    """Training files outside the subset keep their split, from which a resumed run draws the same subset."""
+    used = {str(data.paths[row]) for row in data.train.rows.tolist()} if data.paths else set()
+    return [
+        file | {"unused": "outside the subset"} if file.get("split") == "train" and file["path"] not in used else file
+        for file in data.files
+    ]
 
 
 def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data) -> None:

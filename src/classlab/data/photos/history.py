@@ -26,7 +26,8 @@ class Marks(NamedTuple):
 class History:
     def __init__(self, runs: Iterable[list[FileRecord]]) -> None:
         """The files.json of each run, the newest first."""
-        self.runs = [_Album(used) for files in runs if (used := [file for file in files if "split" in file])]
+        used = ([file for file in files if "split" in file and "unused" not in file] for files in runs)
+        self.runs = [_Album(files) for files in used if files]
 
     def split(self, photo: Marks) -> str | None:
         """`train` if any of the runs trained on the photo, and otherwise its latest split."""
