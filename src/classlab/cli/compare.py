@@ -1,9 +1,11 @@
 """`classlab compare`."""
 
 import argparse
+import re
 from pathlib import Path
 
-from classlab.cli.options import prepare_output, require_replaceable
+from classlab.cli.options import prepare_output
+from classlab.errors import ClasslabError
 from classlab.files import write_text
 from classlab.sweep import tables
 from classlab.sweep.page import as_html
@@ -32,10 +34,15 @@ def main(arguments: list[str]) -> None:
     writers = dict(FORMATS.values() if options.format == "table" else [FORMATS[options.format]])
     if options.output:
         prepare_output(options.output, tuple(writers))
-        require_replaceable(options.output, "a comparison", OPENING)
+        _require_replaceable(options.output)
         write_text(options.output, writers[options.output.suffix.lower()](comparison))
         say("Saved", str(options.output))
     else:
         print(FORMATS[options.format][1](comparison), end="")
     for problem in comparison.problems:
         warn(problem)
+
+
+def _require_replaceable(path: Path) -> None:
+    if path.is_file() and (content := path.read_bytes().strip()) and not re.match(OPENING, content, re.DOTALL):
+        raise ClasslabError(f"{path} holds something other than a comparison. Delete it, or choose another --output.")

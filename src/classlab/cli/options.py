@@ -1,7 +1,6 @@
 """Arguments that several commands share."""
 
 import argparse
-import re
 from pathlib import Path
 
 from classlab.errors import ClasslabError
@@ -21,9 +20,3 @@ def prepare_output(path: Path, suffixes: tuple[str, ...]) -> None:
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise ClasslabError(f"Cannot write {path}. Give --output a file that ends in {' or '.join(suffixes)}.")
     path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def require_replaceable(path: Path, kind: str, opening: bytes) -> None:
-    """A command may overwrite its own earlier output, which starts with the pattern `opening`, and nothing else."""
-    if path.is_file() and (content := path.read_bytes().strip()) and not re.match(opening, content, re.DOTALL):
-        raise ClasslabError(f"{path} holds something other than {kind}. Delete it, or choose another --output.")

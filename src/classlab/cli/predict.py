@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from classlab.cells import for_spreadsheet, for_terminal
-from classlab.cli.options import model_parser, prepare_output, require_replaceable
+from classlab.cli.options import model_parser, prepare_output
 from classlab.errors import ClasslabError
 from classlab.files import atomic_file, cache_folder, content_digest, write_text
 from classlab.run import Run
@@ -20,8 +20,6 @@ from classlab.terminal import progress, say, warn
 
 if TYPE_CHECKING:
     from classlab.predictor import Prediction
-
-OPENING = rb'path,label,confidence|\[\n\{"path": '  # of the files that are written here
 
 
 def main(arguments: list[str]) -> None:
@@ -70,7 +68,6 @@ def _spare_labels(output: Path, run: Run) -> None:
     """Earlier predictions may be overwritten, but never someone's labels or corrections."""
     if run.summary() and run.recipe().data.path == str(output.resolve()):
         raise ClasslabError(f"{output} holds the labels that this run trained on. Choose another --output.")
-    require_replaceable(output, "predictions", OPENING)
     _spare_corrections(output)
 
 
@@ -80,8 +77,8 @@ def _spare_corrections(output: Path) -> None:
             return
     if output.is_file() and output.stat().st_size:
         raise ClasslabError(
-            f"{output} may hold your corrections: the cache has no record of it as it is now. "
-            "Delete it, or choose another --output."
+            f"{output} may hold your corrections, or something other than predictions: "
+            "the cache has no record of it as it is now. Delete it, or choose another --output."
         )
 
 
