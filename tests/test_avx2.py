@@ -298,6 +298,20 @@ def test_input_that_does_not_fit_gets_pytorchs_error(layer, shape):
     assert str(found.value) == str(expected.value)
 
 
+@pytest.mark.parametrize(("size", "tile"), [(3, 2), (3, 7), (5, 2), (7, 3)])
+def test_overlapping_tiles_add_up_alike_on_any_threads(size, tile):
+    torch.manual_seed(size)
+    images, weight = torch.randn(2, 16, 41, 41, requires_grad=True), torch.randn(16, 16, size, size)
+    output = winograd.Convolution.apply(images, weight, tile, 1, 44 - size, None)
+    upstream, found = torch.randn_like(output), []
+    for count in (1, 2, 7) * 5:
+        with threads(count):
+            found += torch.autograd.grad(output, images, upstream, retain_graph=True)
+    expected = nn.functional.conv_transpose2d(upstream, weight, padding=1)
+    assert (found[0] - expected).norm() < 1e-4 * expected.norm()
+    assert all(torch.equal(each, found[0]) for each in found)
+
+
 def test_threads_do_not_change_what_the_kernels_give():
     torch.manual_seed(0)
     convolutions = nn.Conv2d(3, 128, 5, bias=False), nn.MaxPool2d(2), nn.Conv2d(128, 128, 3, bias=False)

@@ -1,5 +1,7 @@
 """Tiles of square images, taken to Winograd's points and back: one small matrix, applied along both axes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,12 +38,17 @@ class Transform:
         """With `tiles` windows along each side of an image."""
         points = empty_points(self.points**2, len(images) * tiles**2, images.shape[3], packed)
         images = images if images.stride(3) == 1 else images.contiguous()
-        run(_tile, points.shape[1], images, points, tiles, padding, transform=self, back=False)
+        run(_row, len(images) * tiles, images, points, tiles, padding, 0, 1, transform=self, back=False, add=False)
         return points
 
-    def to_pixels(self, points: Tensor, images: Tensor, tiles: int = 1) -> None:
-        """By the transposed matrix, fill `images`, whose channels are contiguous."""
-        run(_tile, points.shape[1], images, points, tiles, 0, transform=self, back=True)
+    def to_pixels(self, points: Tensor, images: Tensor, tiles: int = 1, padding: int = 0) -> None:
+        """The transpose of `to_points`. It fills `images`, whose channels are contiguous."""
+        turns = min(across(self.window, self.tile), tiles)  # rows of windows that overlap must not run at once
+        if add := turns > 1 or (tiles - 1) * self.tile + self.window < padding + images.shape[1]:
+            images.zero_()
+        for turn in range(turns):
+            jobs = len(images) * across(tiles - turn, turns)
+            run(_row, jobs, images, points, tiles, padding, turn, turns, transform=self, back=True, add=add)
 
 
 def across(side: int, tile: int) -> int:
@@ -57,11 +64,28 @@ def empty_points(points: int, tiles: int, channels: int, packed: bool = False) -
     return torch.empty_strided((points, tiles, strips, LANES), strides, dtype=torch.float32, device="cpu")
 
 
-def _tile(
-    job: Number, images: Array, points: Array, tiles: Number, padding: Number, transform: Transform, back: bool
+def _row(
+    job: Number, images: Array, points: Array, tiles: Number, padding: Number, turn: Number, turns: Number, **how: Any
 ) -> None:
-    image, (_, side, _, channels), size = images[job // tiles // tiles], images.shape, transform.points
-    top, left = (index % tiles * transform.tile - padding for index in (job // tiles, job))
+    """A job is a row of tiles. In each image, it takes those of `range(turn, tiles, turns)`."""
+    rows = (tiles - turn + turns - 1) // turns
+    first = (job // rows * tiles + job % rows * turns + turn) * tiles
+    for column in loop(tiles):
+        _tile(first + column, images, points, tiles, padding, **how)
+
+
+def _tile(
+    at: Number,
+    images: Array,
+    points: Array,
+    tiles: Number,
+    padding: Number,
+    transform: Transform,
+    back: bool,
+    add: bool,
+) -> None:
+    image, (_, side, _, channels), size = images[at // tiles // tiles], images.shape, transform.points
+    top, left = (index % tiles * transform.tile - padding for index in (at // tiles, at))
     half, outside = scratch(size, size, 1, BLOCK // LANES, LANES), zeros(BLOCK)
 
     # `place[0, strip]` is then a strip of channels, and `place[1, strip]` the same strip in the next tile.
@@ -71,7 +95,7 @@ def _tile(
         return Array(place.value, strides=(transform.tile * images.strides[2], LANES))
 
     def point(row: Index, column: Index, channel: Number) -> Array:
-        return Array(points[row * size + column, job, channel // LANES].value, strides=points.strides[1:3])
+        return Array(points[row * size + column, at, channel // LANES].value, strides=points.strides[1:3])
 
     source, old, target, new = (
         (point, size, pixel, transform.window) if back else (pixel, transform.window, point, size)
@@ -81,14 +105,14 @@ def _tile(
         strips = at_most(channels - first, BLOCK) // LANES
         for x in loop(old):
             sources = [source(y, x, first) for y in range(old)]
-            _apply(factors, sources, [half[y, x] for y in range(new)], strips, distant=sources)
+            _apply(factors, sources, [half[y, x] for y in range(new)], strips, distant=sources, add=False)
         for y in loop(new):
             targets = [target(y, x, first) for x in range(new)]
-            _apply(factors, [half[y, x] for x in range(old)], targets, strips, distant=targets)
+            _apply(factors, [half[y, x] for x in range(old)], targets, strips, distant=targets, add=add)
 
 
 def _apply(
-    factors: list[Tensor], sources: list[Array], targets: list[Array], strips: Number, distant: list[Array]
+    factors: list[Tensor], sources: list[Array], targets: list[Array], strips: Number, distant: list[Array], add: bool
 ) -> None:
     for strip in loop(strips):
         for place in distant:  # too scattered for the processor to foresee
@@ -99,4 +123,4 @@ def _apply(
                 rows = [[vector * by for vector, by in zip(vectors, row, strict=True) if by] for row in matrix.tolist()]
                 vectors = [sum(terms[1:], terms[0]) for terms in rows]
             for target, vector in zip(targets, vectors, strict=True):
-                target[0, strip].after(lane).store(vector)
+                (Array.add if add else Array.store)(target[0, strip].after(lane), vector)

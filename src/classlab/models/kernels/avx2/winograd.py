@@ -33,28 +33,37 @@ class Convolution(torch.autograd.Function):
         ctx.settings = transforms, padding, kept
         after = side + weight.shape[2] - 1 - padding - images.shape[2]
         ctx.plain = lambda images, weight: F.conv2d(F.pad(images, (padding, after) * 2), weight)
-        return _convolve(images, _filters(weight, transforms, False, kept), transforms, padding, side)
+        filters, tiles = _filters(weight, transforms, False, kept), across(side, tile)
+        output = _empty_planes(len(images), len(weight), side, side)
+        for part, result in _chunks(tiles, images, output):
+            points = transforms.inputs.to_points(part, tiles, padding).flatten(2)
+            transforms.outputs.to_pixels(_mixed(points, filters), result, tiles)
+        return output
 
     @staticmethod
     @or_pytorchs
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (images, weight), (transforms, padding, kept) = ctx.saved_tensors, ctx.settings
-        to_images = to_weight = None
-        if ctx.needs_input_grad[0]:
-            # Unpadded images are wider than the output, so their tiles grow rather than leave a row nearly empty.
-            side, size = images.shape[2], weight.shape[2]
-            tiles = max(across(upstream.shape[2], transforms.outputs.tile), across(side, MAX_POINTS + 1 - size))
-            back = _transforms(across(side, tiles), size)
-            to_images = _convolve(upstream, _filters(weight, back, True, kept), back, size - 1 - padding, side)
-        if ctx.needs_input_grad[1]:
-            to_weight = _weight_gradient(images, upstream, transforms, padding)
-        return to_images, to_weight, None, None, None, None
+        (outputs, inputs, size, _), tiles = weight.shape, across(upstream.shape[2], transforms.outputs.tile)
+        for_images, for_weight = ctx.needs_input_grad[:2]
+        to_images, to_weight = _empty_planes(*images.shape), _empty_planes(outputs, inputs, size, size)
+        filters = _filters(weight, transforms, True, kept) if for_images else None
+        total = empty_points(transforms.filters.points**2, outputs, inputs)
+        for number, (part, above, below) in enumerate(_chunks(tiles, images, upstream, to_images)):
+            gradients = transforms.outputs.to_points(above, tiles).flatten(2)
+            if filters is not None:
+                transforms.inputs.to_pixels(_mixed(gradients, filters), below, tiles, padding)
+            if for_weight:
+                points = transforms.inputs.to_points(part, tiles, padding, packed=True)
+                products(gradients.mT, points, total.flatten(2), add=number > 0)
+        if for_weight:
+            transforms.filters.to_pixels(total, to_weight.permute(0, 2, 3, 1))
+        return to_images if for_images else None, to_weight if for_weight else None, None, None, None, None
 
 
 class Transforms(NamedTuple):
     inputs: Transform
     filters: Transform
-    turned: Transform
     outputs: Transform
 
 
@@ -68,45 +77,32 @@ def _transforms(tile: int, size: int) -> Transforms:
         degrees = torch.arange(count, device="cpu")
         return angles.sin() ** degrees * angles.cos() ** degrees.flip(0)
 
-    matrices = powers(points).inverse().T, powers(size), powers(size).flip(1), powers(tile)
+    matrices = powers(points).inverse().T, powers(size), powers(tile)
     return Transforms(*(Transform(matrix, tile) for matrix in matrices))
 
 
 def _filters(weight: Tensor, transforms: Transforms, backward: bool, kept: Kept | None) -> Tensor:
-    """As (points, inputs, outputs). Going backward swaps those two, and turns each filter half way round."""
+    """As (points, inputs, outputs). Going backward swaps those two."""
     kept, key = {} if kept is None else kept, (transforms.outputs.tile, backward)
     if key not in kept:
         planes = weight.permute(0, 2, 3, 1)
         if not backward:  # as a plain transpose, which PyTorch copies fastest
             planes = planes.flatten(1).T.contiguous().unflatten(0, planes.shape[1:]).permute(2, 0, 1, 3)
-        kept[key] = (transforms.turned if backward else transforms.filters).to_points(planes, packed=True)
+        kept[key] = transforms.filters.to_points(planes, packed=True)
     return kept[key]
 
 
-def _convolve(images: Tensor, filters: Tensor, transforms: Transforms, padding: int, side: int) -> Tensor:
-    outputs, tiles = filters.shape[2:].numel(), across(side, transforms.outputs.tile)
-    shape = len(images), outputs, side, side
-    output = torch.empty(shape, dtype=images.dtype, device="cpu", memory_format=torch.channels_last)
-    for part, result in _chunks(images, output, tiles):
-        points = transforms.inputs.to_points(part, tiles, padding)
-        mixed = empty_points(len(points), points.shape[1], outputs)
-        products(points.flatten(2), filters, mixed.flatten(2))
-        transforms.outputs.to_pixels(mixed, result, tiles)
-    return output
+def _mixed(points: Tensor, filters: Tensor) -> Tensor:
+    mixed = empty_points(len(points), points.shape[1], filters.shape[2:].numel())
+    products(points, filters, mixed.flatten(2))
+    return mixed
 
 
-def _weight_gradient(images: Tensor, upstream: Tensor, transforms: Transforms, padding: int) -> Tensor:
-    inputs, (_, outputs, side, _), size = images.shape[1], upstream.shape, transforms.filters.window
-    total = empty_points(transforms.filters.points**2, outputs, inputs)
-    gradient, tiles = images.new_empty(outputs, size, size, inputs), across(side, transforms.outputs.tile)
-    for number, (part, above) in enumerate(_chunks(images, upstream, tiles)):
-        points = transforms.inputs.to_points(part, tiles, padding, packed=True)
-        products(transforms.outputs.to_points(above, tiles).flatten(2).mT, points, total.flatten(2), add=number > 0)
-    transforms.filters.to_pixels(total, gradient)
-    return gradient.permute(0, 3, 1, 2)
+def _empty_planes(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)
 
 
-def _chunks(inputs: Tensor, outputs: Tensor, tiles: int) -> Iterator[tuple[Tensor, ...]]:
+def _chunks(tiles: int, *planes: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """A few images of each, channels last: few enough to stay in cache, and enough to pay for reading the weights."""
-    count = max(1, min(inputs.shape[1] + outputs.shape[1], MAX_CHUNK_TILES) // tiles**2)
-    return zip(*(each.permute(0, 2, 3, 1).split(count) for each in (inputs, outputs)), strict=True)
+    count = max(1, min(planes[0].shape[1] + planes[1].shape[1], MAX_CHUNK_TILES) // tiles**2)
+    return zip(*(each.permute(0, 2, 3, 1).split(count) for each in planes), strict=True)
