@@ -19,7 +19,6 @@ from classlab.models.kernels.avx2.language import (
     REGISTER,
     Array,
     Number,
-    at_most,
     filled,
     loop,
     variable,
@@ -31,7 +30,7 @@ TIME_SHARE = 0.6  # about what it takes of the time of PyTorch's two layers
 MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
 MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
 MAX_PIECES = 10  # registers that a loop over pools keeps to itself
-JOB_FILTERS = 4  # so that an image serves several while it is in the cache
+JOB_FILTERS = 32  # at most; an image serves them all while it is in the cache
 
 
 class Pooled(torch.autograd.Function):
@@ -65,7 +64,8 @@ class Pooled(torch.autograd.Function):
             to_input = padded[:, inside, inside].permute(0, 3, 1, 2)
         if ctx.needs_input_grad[1]:
             to_filters = filters.new_empty(filters.shape)
-            run(_to_filters, -(-len(filters) // JOB_FILTERS), upstream, winners, images, to_filters, **ctx.sizes)
+            jobs = max(torch.get_num_threads(), -(-len(filters) // JOB_FILTERS))
+            run(_to_filters, jobs, upstream, winners, images, to_filters, jobs, **ctx.sizes)
             to_weight = to_filters.permute(0, 3, 1, 2)
         return to_input, to_weight, upstream.sum((0, 1)) if ctx.needs_input_grad[2] else None, None
 
@@ -104,10 +104,10 @@ def _to_images(
 
 
 def _to_filters(
-    job: Number, upstream: Array, winners: Array, images: Array, out: Array, size: int, channels: int
+    job: Number, upstream: Array, winners: Array, images: Array, out: Array, jobs: Number, size: int, channels: int
 ) -> None:
-    first, length = job * JOB_FILTERS, size * channels
-    count, lanes = at_most(out.shape[0] - first, JOB_FILTERS), min(REGISTER, length)
+    first, length = job * out.shape[0] // jobs, size * channels
+    count, lanes = (job + 1) * out.shape[0] // jobs - first, min(REGISTER, length)
     # A line's last piece overlaps the one before it, because a part of a register is slow to load.
     starts = {at: min(at, length - lanes) for at in range(0, length, REGISTER)}
     totals = zeros(JOB_FILTERS, size, len(starts) * REGISTER)
