@@ -52,6 +52,18 @@ def test_a_strided_1x1_convolution_of_few_channels_gets_the_right_gradients(vect
         assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("shape", [(3, 20, 5, 7), (3, 1, 5, 7), (3, 20, 1, 1), (0, 4, 2, 2), (3, 20, 5), (9,)])
+def test_gelu_gives_the_same_values_in_the_same_layout(approximate, shape):
+    torch.manual_seed(0)
+    plain, inputs = nn.GELU(approximate), 4 * torch.randn(shape)
+    inputs = inputs.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else inputs
+    found, expected = (output_and_gradients(each, inputs.requires_grad_()) for each in (switched(plain), plain))
+    torch.testing.assert_close(found, expected)
+    assert found[0].is_contiguous(memory_format=torch.channels_last) == (len(shape) == 4)
+    assert type(switched(plain)) is not nn.GELU
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(3, 65), (2, 7, 9), (1, 64), (100,)])
 @pytest.mark.parametrize("bias", [True, False])

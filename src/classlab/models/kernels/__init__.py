@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from classlab.hardware import cpu_flags
-from classlab.models.kernels import fourier, linear, subsampled
+from classlab.models.kernels import fourier, gelu, linear, subsampled
 
 
 def use_fast_kernels(network: nn.Module) -> None:
@@ -56,6 +56,8 @@ def _switch_for_avx2(network: nn.Module) -> None:
             layer.__class__ = wide.Linear
         elif type(layer) is nn.Conv2d and convolution.suits(layer):
             layer.__class__ = convolution.Conv2d
+        elif type(layer) is nn.GELU:
+            layer.__class__ = gelu.GELU
 
 
 def _is_plain_3x3(layer: nn.Module) -> bool:
