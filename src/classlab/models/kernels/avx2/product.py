@@ -1,5 +1,7 @@
 """Matrix products. MKL and oneDNN first copy an operand, which small or thin products never repay."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from classlab.models.kernels.avx2.jit import run
@@ -22,32 +24,46 @@ def products(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Ten
     height = min((6, 5, 4), key=lambda height: -(-out.shape[1] // height) * (height + 1))
     packed = right.stride(1) == LANES
     unroll = 2 if packed and left.shape[2] % 2 == 0 else 1
-    run(_product, len(out), left, right, out, height=height, add=add, packed=packed, unroll=unroll)
+    by_bands = packed and left.stride(2) != 1  # a transposed band is scattered, so it is fetched only once
+    run(_product, len(out), left, right, out, height=height, add=add, packed=packed, unroll=unroll, by_bands=by_bands)
     return out
 
 
 def _product(
-    job: Number, left: Array, right: Array, out: Array, height: int, add: bool, packed: bool, unroll: int
+    job: Number,
+    left: Array,
+    right: Array,
+    out: Array,
+    height: int,
+    add: bool,
+    packed: bool,
+    unroll: int,
+    by_bands: bool,
 ) -> None:
     _, rows, depth = left.shape
     bands, pitch = (rows + height - 1) // height, LANES if packed else right.strides[1]
     # Memory could not fetch the next strip during one band. So each band fetches a part, `pace` floats at a turn.
     pace = (bands + LANES - 1) // bands if packed else pitch
-    for strip in loop(right.shape[2]):
-        for number in loop(bands):
-            band = [at_most(number * height + below, rows - 1) for below in range(height)]  # the last row may repeat
-            lines, places = [left[job, row] for row in band], [out[job, row].after(strip * LANES) for row in band]
-            sums = [variable(filled(0, LANES)) for _ in band]
-            weights, coming = right[job, 0, strip], right[job, 0, strip + 1].after(number * depth * pace * int(packed))
-            for place in places:
-                place.after(LANES).prefetch()
-            for first in loop(depth, unroll):
-                coming.after(first * pace).prefetch()
-                for inner in (first + further for further in range(unroll)):
-                    vector = weights.after(inner * pitch).load(LANES)
-                    for line, total in zip(lines, sums, strict=True):
-                        total.add(vector * line[inner].load())
-            for place, total in zip(places, sums, strict=True) if add else ():
-                total.add(place.load(LANES))
-            for place, total in zip(places, sums, strict=True):
-                place.store(total.load(LANES))
+    for number, strip in _blocks(bands, right.shape[2], by_bands):
+        band = [at_most(number * height + below, rows - 1) for below in range(height)]  # the last row may repeat
+        lines, places = [left[job, row] for row in band], [out[job, row].after(strip * LANES) for row in band]
+        sums = [variable(filled(0, LANES)) for _ in band]
+        weights, coming = right[job, 0, strip], right[job, 0, strip + 1].after(number * depth * pace * int(packed))
+        for place in places:
+            place.after(LANES).prefetch()
+        for first in loop(depth, unroll):
+            coming.after(first * pace).prefetch()
+            for inner in (first + further for further in range(unroll)):
+                vector = weights.after(inner * pitch).load(LANES)
+                for line, total in zip(lines, sums, strict=True):
+                    total.add(vector * line[inner].load())
+        for place, total in zip(places, sums, strict=True) if add else ():
+            total.add(place.load(LANES))
+        for place, total in zip(places, sums, strict=True):
+            place.store(total.load(LANES))
+
+
+def _blocks(bands: Number, strips: Number, by_bands: bool) -> Iterator[tuple[Number, Number]]:
+    for outer in loop(bands if by_bands else strips):
+        for inner in loop(strips if by_bands else bands):
+            yield (outer, inner) if by_bands else (inner, outer)
