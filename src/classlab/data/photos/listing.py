@@ -53,8 +53,11 @@ def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
                 yield folder / entry.name
 
 
-def list_folder(root: Path, pool_classes: bool = False) -> list[Photo]:
-    """The files of ROOT/CLASS/..., ROOT/SPLIT/CLASS/... or, unless each class is pooled, ROOT/CLASS/SPLIT/..."""
+def list_folder(root: Path, lenient: bool = False) -> list[Photo]:
+    """The files of ROOT/CLASS/..., ROOT/SPLIT/CLASS/... or ROOT/CLASS/SPLIT/...
+
+    If `lenient`, the last makes no splits, and a folder that might be a split is taken for a class.
+    """
     if not root.is_dir():
         hint = "For a table, use data=csv." if root.is_file() else "Check the path."
         raise ClasslabError(f"{root} is not a folder. {hint}")
@@ -62,8 +65,9 @@ def list_folder(root: Path, pool_classes: bool = False) -> list[Photo]:
     splits = {name: split for name in folders if (split := split_named(name))}
     # Beside `bus` and `car`, a lone `train` is a class.
     is_split = len(set(splits.values())) > 1 or len(splits) == len(folders)
-    if not is_split:
-        _refuse_ambiguous(root, [name for name, split in splits.items() if split == "train"], folders)
+    if not (is_split or lenient):
+        for name in splits:
+            _refuse_ambiguous(root, name, folders)
     photos, depth = [], len(root.parts)
     for path in walk(root):
         *above, _ = path.parts[depth:]
@@ -74,7 +78,7 @@ def list_folder(root: Path, pool_classes: bool = False) -> list[Photo]:
             photos.append(Photo(path, as_label(above[0]), split))
         else:
             photos.append(Photo(path, "", problem="not in a split's folder" if above else "not in a class's folder"))
-    if not (is_split or pool_classes):
+    if not (is_split or lenient):
         _split_inside_classes([photo for photo in photos if not photo.problem], depth + 1)
     return photos
 
@@ -88,12 +92,20 @@ def _split_inside_classes(photos: list[Photo], depth: int) -> None:
             photo.split, photo.problem = split, None if split else "not in a split's folder"
 
 
-def _refuse_ambiguous(root: Path, training: list[str], folders: list[str]) -> None:
-    """`train/{cat,dog}` beside `unlabelled/` might be a split, or a class with two kinds."""
-    below = {name: sum(entry.is_dir() for entry in _entries(root / name)) for name in folders if training}
-    if training and below[training[0]] > 1 and min(below.values()) < 2:
+def _refuse_ambiguous(root: Path, name: str, folders: list[str]) -> None:
+    """`train/{cat,dog}` beside `unlabelled/` or `val_imgs/{cat,dog}` might be a split, or a class with two kinds."""
+    below = {other: {entry.name.casefold() for entry in _entries(root / other) if entry.is_dir()} for other in folders}
+    if len(kinds := below.pop(name)) < 2:
+        return
+    for other, theirs in below.items():
+        if not all(map(split_named, kinds & theirs)):
+            raise ClasslabError(
+                f"Is {root / name} a split or a class? {other} has subfolders of the same names. "
+                f"If they are splits, name them train, val or test; if classes, rename {name}."
+            )
+    if split_named(name) == "train" and min(map(len, below.values())) < 2:
         raise ClasslabError(
-            f"Is {root / training[0]} a split or a class? If a split, point data.path at it; if a class, rename it."
+            f"Is {root / name} a split or a class? If a split, point data.path at it; if a class, rename it."
         )
 
 

@@ -1,6 +1,8 @@
 """`data=folder` and `data=csv`."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,12 +30,7 @@ def folder(
     past: Past,
     test_fraction: Share | None = None,
 ) -> Dataset:
-    photos = list_folder(Path(path))
-    held_out = {str(photo.path): photo.split for photo in photos if photo.split in ("val", "test")}
-    if any(
-        file["split"] != held_out[file["path"]] for file in past.own if "split" in file and file["path"] in held_out
-    ):
-        photos = list_folder(Path(path), pool_classes=True)  # a stored run that drew its own splits keeps them
+    photos = _listed(partial(list_folder, Path(path)), past)
     return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
 
 
@@ -47,13 +44,27 @@ def csv(
     label_column: str | None = None,
     split_column: str | None = None,
     encoding: str | None = None,
-    image_folder: str = "",
+    image_folder: str | None = None,
 ) -> Dataset:
     from classlab.data.photos.table import list_table
 
     columns = {"path": path_column, "label": label_column, "split": split_column}
-    photos = list_table(Path(path), columns, encoding, image_folder)
+    photos = _listed(partial(list_table, Path(path), columns, encoding, image_folder or ""), past)
     return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
+
+
+def _listed(list_photos: Callable[..., list[Photo]], past: Past) -> list[Photo]:
+    """A stored run keeps its reading of the files, even where a new run would find splits in them or refuse them."""
+    try:
+        photos = list_photos()
+    except ClasslabError:
+        if not past.own:
+            raise
+        return list_photos(lenient=True)
+    given = {(str(photo.path), photo.split) for photo in photos}
+    held_out = {path for path, split in given if split in ("val", "test")}
+    own = {(file["path"], file["split"]) for file in past.own if "split" in file and file["path"] in held_out}
+    return photos if own <= given else list_photos(lenient=True)
 
 
 def _dataset(

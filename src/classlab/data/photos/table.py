@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from bs4 import UnicodeDammit
@@ -21,17 +23,20 @@ Line = tuple[int, list[str]]
 
 
 def list_table(
-    table: Path, columns: dict[str, str | None], encoding: str | None = None, folder: str = ""
+    table: Path, columns: dict[str, str | None], encoding: str | None = None, folder: str = "", lenient: bool = False
 ) -> list[Photo]:
-    """The table's rows. `columns` may name the path, label and split columns; otherwise their headings tell."""
+    """The table's rows. `columns` may name the path, label and split columns; otherwise their headings tell.
+
+    Unless `lenient`, a split column is also known by its cells, and a wrong encoding or an open quote is refused.
+    """
     if not table.is_file() or table.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         hint = "For a folder, use data=folder." if table.is_dir() else "Check the path, or save the sheet as CSV."
         raise ClasslabError(f"{table} is not a CSV file. {hint}")
-    text = UnicodeDammit(table.read_bytes(), [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"])
-    if text.original_encoding == "cp1252" and not encoding:
-        warn(f"{table} is not UTF-8, and was read as Windows-1252. If names look wrong, set data.encoding.")
-    header, lines = _find_header(table, text.unicode_markup or "", columns)
+    header, lines = _find_header(table, _text(table, encoding, lenient), columns, lenient)
     places = {role: _matches(header, role, name) for role, name in columns.items()}
+    if not (places["split"] or columns["split"] or lenient):
+        others = (place for place in range(len(header)) if place not in places["path"] + places["label"])
+        places["split"] = [place for place in others if _holds_splits(lines, place)]
     for role, found in places.items():
         if len(found) > 1 or (columns[role] and not found):
             choices = ", ".join(header[place] for place in found or range(len(header)))
@@ -57,21 +62,65 @@ def list_table(
     return photos
 
 
-def _find_header(table: Path, text: str, columns: dict[str, str | None]) -> tuple[list[str], list[Line]]:
-    """The first row that has a path and a label heading, under any delimiter, and the rows below it."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _text(table: Path, encoding: str | None, lenient: bool) -> str:
+    data = table.read_bytes()
+    if encoding and not lenient:
         try:
-            lines = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
-        except csv.Error:
-            continue
-        for position, (_, cells) in enumerate(lines[:50]):
-            if all(_matches(cells, role, columns[role]) for role in ("path", "label")):
-                return cells, lines[position + 1 :]
-    raise ClasslabError(
+            data.decode(encoding)  # UnicodeDammit would pass over it
+        except (LookupError, UnicodeError) as error:
+            raise ClasslabError(
+                f"Cannot read {table} with data.encoding={encoding} ({error}). Correct it, or leave it out."
+            ) from None
+    text = UnicodeDammit(data, [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"])
+    if text.original_encoding == "cp1252" and not encoding:
+        warn(f"{table} is not UTF-8, and was read as Windows-1252. If names look wrong, set data.encoding.")
+    return text.unicode_markup or ""
+
+
+def _find_header(table: Path, text: str, columns: dict[str, str | None], lenient: bool) -> tuple[list[str], list[Line]]:
+    """The first row that has a path and a label heading, under any delimiter, and the rows below it."""
+
+    def is_header(cells: list[str]) -> bool:
+        return all(_matches(cells, role, columns[role]) for role in ("path", "label"))
+
+    problem = ClasslabError(
         f"{table} has no header row with a path and a label column. "
         "Add one (path,label) or, in training, name yours with data.path_column and data.label_column."
     )
+    for delimiter in ",;\t|":
+        rows = _rows(table, text, delimiter, lenient)
+        try:
+            header = next((cells for _, cells in islice(rows, 50) if is_header(cells)), None)
+        except ClasslabError as error:  # the quotes may pair up under another delimiter
+            problem = error
+            continue
+        if header:
+            return header, list(rows)
+    raise problem
+
+
+def _rows(table: Path, text: str, delimiter: str, lenient: bool) -> Iterator[Line]:
+    lines = io.StringIO(text.rstrip(), newline="").readlines()
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    try:
+        for row in reader:
+            # Only a row of several lines can swallow others, and strictness would also refuse `"cat" ,`.
+            if reader.line_num > start + 1 and not lenient:
+                unpadded = (re.sub(r'" +', '"', line) for line in lines[start : reader.line_num])
+                list(csv.reader(unpadded, reader.dialect, strict=True))
+            if any(cells := [cell.strip() for cell in row]):
+                yield start + 1, cells
+            start = reader.line_num
+    except csv.Error:
+        raise ClasslabError(
+            f'Line {start + 1} of {table} opens a quote (") that is not closed. Close or remove it.'
+        ) from None
+
+
+def _holds_splits(lines: list[Line], place: int) -> bool:
+    """Most cells are enough, so that a blank or mistyped one is refused and does not hide the column."""
+    splits = [split for _, cells in lines if cells[place:] and (split := split_named(cells[place]))]
+    return len(set(splits)) > 1 and len(splits) > len(lines) / 2
 
 
 def _matches(header: list[str], role: str, name: str | None) -> list[int]:
