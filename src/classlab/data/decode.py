@@ -19,7 +19,9 @@ from classlab.errors import first_line
 Shape = tuple[int, int, int]  # height, width, channels
 Source = Path | BinaryIO | Image.Image
 
+DECODER_VERSION = 2  # raise it when a file's pixels change, or caches would keep the old ones
 LARGEST_KEPT = 256
+OVERSHOOT = 1.1  # resampling and sharpening leave values a little above white
 SLOW_FILE_SECONDS = 0.0004  # on quicker files, threads lose more in waiting for the interpreter than they gain
 MAX_PIXELS = 500_000_000  # the largest cameras reach 400 million, by joining several exposures
 # Named, because some of Pillow's other readers start outside programs.
@@ -105,8 +107,9 @@ def _opened(source: Source) -> Iterator[Image.Image]:
 
 def _as_shown(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
-        levels = np.asarray(image, np.float32)
-        white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
+        levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+        sixteen_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+        white = 65535 if sixteen_bits else _white_level(float(levels.max()))
         return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
@@ -114,3 +117,10 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
+
+
+def _white_level(peak: float) -> float:
+    """32-bit files do not say what is white: a usual level if the peak suits one, and otherwise the peak itself."""
+    if peak <= OVERSHOOT:
+        return 1
+    return next((white for white in (255, 65535) if white / 16 <= peak <= white * OVERSHOOT), peak)

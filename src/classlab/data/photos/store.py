@@ -12,7 +12,7 @@ from filelock import FileLock
 from PIL import Image
 
 from classlab.data.cache import entry_path, read_record, write_record
-from classlab.data.decode import Shape, Unreadable, decode, in_parallel, probe, stored_shape
+from classlab.data.decode import DECODER_VERSION, Shape, Unreadable, decode, in_parallel, probe, stored_shape
 from classlab.data.photos.listing import Photo
 from classlab.data.split import digest
 from classlab.files import content_digest
@@ -41,7 +41,7 @@ def store_photos(photos: list[Photo], location: Path, size: int, shape: Shape | 
         if not shapes:
             return None
         shape = shape or stored_shape(shapes, size)
-        path = entry_path("photos", [str(location), shape])
+        path = entry_path("photos", [str(location), shape, DECODER_VERSION])
         return _decode([photo for photo in photos if not photo.problem], path, shape)
 
 
