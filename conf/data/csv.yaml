@@ -3,6 +3,7 @@ defaults: [folder, _self_]
 
 _target_: classlab.data.photos.sources.csv
 name: csv
+image_folder: null  # that the paths are relative to; null: the table's own
 path_column: null  # null: found by its heading
 label_column: null
 split_column: null

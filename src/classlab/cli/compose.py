@@ -25,13 +25,17 @@ from classlab.run import Run
 from classlab.trust import require_trusted
 
 GROUPS = ("model", "data", "augment", "optimizer", "schedule", "strategy", "logger", "experiment")
-PATH_KEYS = ("data.path", "data.root", "+data.image_folder", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
+PATH_KEYS = ("data.path", "data.root", "data.image_folder", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def to_recipe(config: DictConfig) -> Recipe:
     settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
-        return Recipe.parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
+        values: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        match values:
+            case {"data": {"_target_": "classlab.data.photos.sources.csv", "image_folder": None}}:
+                del values["data"]["image_folder"]  # stored sweeps know their jobs by a recipe without it
+        return Recipe.parse(values)
     except OmegaConfBaseException as error:
         if found := re.search(r"Missing mandatory value: (\S+)", str(error)):
             key = error.full_key if isinstance(error, MissingMandatoryValue) else found[1]
@@ -78,7 +82,7 @@ def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:
 
     def quoted(override: str) -> str:
         key, _, value = override.partition("=")
-        if key not in PATH_KEYS or re.fullmatch(r"(?![\d.-]+$)[\w/.-]*|['\"].*|.*\$\{.*", value, re.ASCII):
+        if key.lstrip("+") not in PATH_KEYS or re.fullmatch(r"(?![\d.-]+$)[\w/.-]*|['\"].*|.*\$\{.*", value, re.ASCII):
             return override
         paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
         return f"{key}=" + ",".join('"{}"'.format(path.rstrip("\\").replace('"', '\\"')) for path in paths)
