@@ -1,4 +1,4 @@
-"""Runs folded over their seeds and ranked on validation, with one table for each version of the data."""
+"""Runs folded over their seeds and ranked on validation, with one table for each set of held-out images."""
 
 import os
 import statistics
@@ -21,6 +21,10 @@ class Outcome:
     settings: dict[str, Any]
     summary: dict[str, Any]
     status: str
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return dict(self.summary["data"]["fingerprints"])
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ def compare(runs: Iterable[Run]) -> Comparison:
         except ClasslabError as error:
             problems.append(str(error))
     latest = {_trial(outcome): outcome.run for outcome in outcomes if outcome.status == "finished"}
+    tables: dict[str, str] = {}  # by fingerprints, so that the same data shares a table wherever it was read from
     for outcome in outcomes:
         if outcome.status != "finished":
             problems.append(f"{outcome.run.folder}: {outcome.status}. {outcome.summary.get('error') or ''}".strip())
@@ -99,13 +104,19 @@ def compare(runs: Iterable[Run]) -> Comparison:
             problems.append(f"{outcome.run.folder}: the same settings and seed as {repeat.folder}.")
             continue
         if "data" in outcome.summary:
-            by_data[str(outcome.summary["data"]["fingerprints"])].append(outcome)
+            by_data[tables.setdefault(str(outcome.fingerprints), _scored_on(outcome))].append(outcome)
     return Comparison([_rank(same_data, by_data.values()) for same_data in by_data.values()], problems)
+
+
+def _scored_on(outcome: Outcome) -> str:
+    """One folder's training images may differ between runs, as copies are judged at each run's image size."""
+    path, held_out = outcome.settings["data.path"], outcome.fingerprints | {"train": ""}
+    return str([path, outcome.summary["classes"], held_out] if path and "val" in held_out else outcome.fingerprints)
 
 
 def _trial(outcome: Outcome) -> str:
     """What two runs share if one only repeats the other, and would make the seeds' deviation look small."""
-    return str([sorted((outcome.settings | {"data.path": None}).items()), outcome.summary["data"]["fingerprints"]])
+    return str([sorted((outcome.settings | {"data.path": None}).items()), outcome.fingerprints])
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
@@ -145,8 +156,11 @@ def _rank(outcomes: list[Outcome], tables: Iterable[list[Outcome]]) -> Ranking:
     others = [other for other in elsewhere if other.settings["data.path"] == path]
     # The data is the same here, wherever it was read from.
     shown = differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes + others])
+    same_training = len({outcome.fingerprints["train"] for outcome in outcomes}) == 1
     entries: dict[str, Entry] = {}
     for settings, outcome in zip(shown, outcomes, strict=False):
+        if not same_training:
+            settings["train"] = f"{outcome.summary['counts']['train']:,} (data {outcome.fingerprints['train'][:4]})"
         entries.setdefault(str(settings), Entry(settings, [])).outcomes.append(outcome)
     measure = _measure(outcomes)
     ranked = sorted(
@@ -154,6 +168,7 @@ def _rank(outcomes: list[Outcome], tables: Iterable[list[Outcome]]) -> Ranking:
         key=lambda entry: (-(entry.mean("val", measure) or 0), entry.mean("val", "loss") or float("inf")),
     )
     summary = outcomes[0].summary
-    counts = ", ".join(f"{count:,} {name}" for name, count in summary["counts"].items() if count)
-    fingerprint = "".join(digest[:2] for digest in summary["data"]["fingerprints"].values())
+    shared = {name: digest for name, digest in outcomes[0].fingerprints.items() if same_training or name != "train"}
+    counts = ", ".join(f"{summary['counts'][name]:,} {name}" for name in shared)
+    fingerprint = "".join(digest[:2] for digest in shared.values())
     return Ranking(f"{summary['data']['name']} ({counts}; data {fingerprint})", ranked, measure)
