@@ -1,7 +1,10 @@
+import argparse
 import re
 import shutil
+from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torchvision
 import torchvision.transforms.v2.functional as tv
@@ -9,6 +12,7 @@ from helpers import noise, recipe, summary, weights
 from safetensors.torch import load_file
 
 import classlab
+from classlab import ClasslabError
 from classlab.data.load import load_data
 from classlab.data.split import Dataset, Split
 from classlab.models.build import build_classifier
@@ -94,3 +98,92 @@ def test_the_sample_counts_as_part_of_fashion_mnist(train):
     config.write_text(config.read_text().replace("name: sample", "name: fashion_mnist"))
     train("model.weights=first", "data.limit=300", code=1)
     assert "Set data.val_fraction=0." in train.result.err
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def scrambled(network):
+    return {name: tensor + torch.rand(tensor.shape).to(tensor.dtype) for name, tensor in network.state_dict().items()}
+
+
+def from_file(content, *overrides, **options):
+    torch.save(content, "weights.pth")
+    return build(*overrides, "model.weights=weights.pth", **options)[0].backbone.state_dict()
+
+
+SAVED_AS = {
+    "bare": lambda state: state,
+    "tutorial": lambda state: {"epoch": 3, "model_state_dict": state, "optimizer_state_dict": {"state": {}}},
+    "lightning": lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(2)}},
+    "parallel": lambda state: prefixed("module.", state),
+    "compiled": lambda state: {"model": prefixed("_orig_mod.module.", state), "args": argparse.Namespace(lr=1)},
+    "averaged": lambda state: {"state_dict": {name: 0 * state[name] for name in state}, "state_dict_ema": state},
+}
+
+
+@pytest.mark.parametrize("model", [["model=timm", "model.name=test_resnet"], ["model=simple_cnn"]], ids=str)
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_weights_load_however_they_were_saved(model, form):
+    state = scrambled(build(*model, "model.pretrained=false")[0].backbone)
+    torch.testing.assert_close(from_file(SAVED_AS[form](state), *model), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model", ["model=resnet18", "model=simple_cnn"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"junk": torch.ones(1)}, "lacks"),
+        ({"epoch": 3, "state_dict": {}}, "lacks"),
+        ({}, "no state dict"),
+        (torch.ones(3), "no state dict"),
+        (torch.nn.Linear(1, 1), "more than a plain state dict"),
+    ],
+)
+def test_a_file_without_the_backbones_weights_is_refused(model, content, cause):
+    with pytest.raises(ClasslabError, match=cause):
+        from_file(content, model)
+
+
+@pytest.mark.parametrize(
+    ("saved", "wanted", "cause"),
+    [
+        ("resnet18", "resnet34", "lacks 80 of the backbone's tensors, such as layer1.2.conv1.weight"),
+        ("resnet34", "resnet18", "deeper network, with layer1.2.conv1.weight"),
+        ("resnet18", "resnet26", "size mismatch for layer1.0.conv1.weight"),
+    ],
+)
+def test_another_networks_weights_are_refused(saved, wanted, cause):
+    state = prefixed("model.", torchvision.models.get_model(saved).state_dict())
+    with pytest.raises(ClasslabError, match=f"fit {wanted} .*{cause}"):
+        from_file(state, "model=timm", f"model.name={wanted}")
+
+
+def test_a_runs_checkpoint_and_a_damaged_file_are_no_starting_weights(train):
+    train(f"model.weights={train(name='first')}/checkpoint.pt", code=1)
+    assert "the run's folder" in train.result.err
+    Path("junk.pth").write_text("hello")
+    train("model=resnet18", "model.weights=junk.pth", code=1)
+    assert "is damaged" in train.result.err
+
+
+def test_timm_still_adapts_a_files_weights():
+    state = scrambled(timm.create_model("test_vit", num_classes=7))
+    overrides = "model=timm", "model.name=test_vit", "model.pretrained=false", "data.image_size=32"
+    found = from_file(SAVED_AS["lightning"](state), *overrides, shape=(32, 32, 1))
+    torch.testing.assert_close(found["patch_embed.proj.weight"], state["patch_embed.proj.weight"].sum(1, keepdim=True))
+    assert torch.equal(found["pos_embed"], timm.layers.resample_abs_pos_embed(state["pos_embed"], [2, 2]))
+
+
+def test_a_file_may_have_its_authors_names_and_no_head():
+    state = scrambled(timm.create_model("test_convnext"))
+    original = {name.replace("conv_dw", "dwconv"): state[name] for name in state if not name.startswith("head.")}
+    found = from_file(prefixed("module.", original), "model=timm", "model.name=test_convnext")
+    assert all(torch.equal(found[name], state[name]) for name in found if not name.startswith("head."))
+
+
+def test_a_model_that_was_published_without_a_head_loads_quietly_from_a_file_with_one(caplog):
+    state = scrambled(timm.create_model(name := "eva02_tiny_patch14_224.mim_in22k", num_classes=7))
+    found = from_file(prefixed("module.", state), "model=timm", f"model.name={name}", "data.image_size=224")
+    assert all(torch.equal(found[key], state[key]) for key in found) and not caplog.records

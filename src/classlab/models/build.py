@@ -1,21 +1,19 @@
 """The classifier that a run starts from, fitted to its data."""
 
-import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import nn
 
 from classlab.data.split import Dataset, channel_statistics
 from classlab.errors import ClasslabError, first_line
 from classlab.models.classifier import Classifier, Preprocessing, build_network
-from classlab.models.store import StoredModel, Weights, is_ours, model_file, read_model
+from classlab.models.foreign import load_foreign
+from classlab.models.store import StoredModel, is_ours, model_file, read_model
 from classlab.models.whitening import whiten
 from classlab.recipe import Recipe
 from classlab.terminal import warn
@@ -74,8 +72,7 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
             model.load_state_dict(earlier.weights | new_head)
             _warn_of_changes(earlier, model)
         elif file and not config.takes("weights"):
-            weights = _read_foreign(file)
-            model.backbone.load_state_dict({name: weights[name] for name in model.backbone.state_dict()})
+            load_foreign(file, lambda weights: (network, network.load_state_dict(weights, strict=False).missing_keys))
     if recipe.trainer.start_scale < 1:
         _require_any_size(model, round(size * recipe.trainer.start_scale))
     return model
@@ -128,17 +125,11 @@ def _normalization(
     return mean, [max(deviation, 1 / 255) for deviation in std]
 
 
-def _read_foreign(file: Path) -> Weights:
-    if file.suffix == ".safetensors":
-        return safetensors.torch.load_file(file)
-    return torch.load(file, map_location="cpu", weights_only=True)
-
-
 @contextmanager
 def _fitting(file: Path | None, recipe: Recipe) -> Iterator[None]:
     try:
         yield
-    except (KeyError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
+    except RuntimeError as error:
         if file is None:
             raise
         misfit = re.search(r"size mismatch for [\w.]+", str(error))

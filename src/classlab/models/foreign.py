@@ -1,0 +1,74 @@
+"""Weights that other programs saved."""
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from classlab.errors import ClasslabError
+
+ENTRIES = (
+    "state_dict_ema",
+    "model_ema",
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "net",
+)  # averages first, as in timm
+
+
+class Misfit(RuntimeError):
+    """The weights were made for another network."""
+
+
+def load_foreign(file: Path, load: Callable[[dict[str, Any]], tuple[nn.Module, list[str]]]) -> nn.Module:
+    """The network that `load` fills from the file. It returns that, and the names that it found no weights for."""
+    failures: list[tuple[float, str]] = []
+    for weights in _unwrappings(_read(file)):
+        try:
+            network, missing = load(weights)
+        except Misfit:
+            raise
+        except Exception as error:  # timm's conversions raise all sorts on names that they do not expect
+            failures.append((0 if "size mismatch" in str(error) else math.inf, str(error)))
+            continue
+        if not missing:
+            return network
+        failures.append((len(missing), f"it lacks {len(missing):,} of the backbone's tensors, such as {missing[0]}"))
+    raise Misfit(min(failures, key=lambda failure: failure[0])[1])
+
+
+def _read(file: Path) -> dict[str, Any]:
+    remedy = "Save one with torch.save(model.state_dict(), FILE)."
+    stored: Any
+    try:
+        if file.suffix == ".safetensors":
+            stored = safetensors.torch.load_file(file)
+        else:
+            with torch.serialization.safe_globals([argparse.Namespace]):  # scripts keep their arguments beside it
+                stored = torch.load(file, map_location="cpu", weights_only=True)
+    except OSError, MemoryError:
+        raise
+    except Exception as error:
+        raise ClasslabError(f"{file} is damaged, or holds more than a plain state dict. {remedy}") from error
+    if not (isinstance(stored, dict) and stored):
+        raise ClasslabError(f"{file} holds no state dict. {remedy}")
+    if {"format", "origin"} <= stored.keys():
+        raise ClasslabError(f"{file} only serves to resume its run. Give model.weights the run's folder.")
+    entries = (stored[key] for key in ENTRIES if isinstance(stored.get(key), dict) and stored[key])
+    return {str(name): value for name, value in next(entries, stored).items()}
+
+
+def _unwrappings(weights: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """As they are, then without each prefix that most names share: it may be a wrapper's, or the network's own."""
+    yield weights
+    for prefix, count in Counter(name[: name.find(".") + 1] for name in weights).items():
+        if prefix and count > len(weights) / 2:
+            inner = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+            yield from _unwrappings(inner)
