@@ -225,5 +225,12 @@ def test_compare_replaces_only_comparisons(train, cli, name):
     command = ["compare", train(), f"--output={name}"]
     cli(*command)
     cli(*command)
+    Path(name).write_text(text := Path(name).read_text() + "my note\n")
+    assert "your corrections" in cli(*command, code=1).err and Path(name).read_text() == text
     Path(name).write_text(text := "path,label\na.jpg,cat\n")
     assert "other than a comparison" in cli(*command, code=1).err and Path(name).read_text() == text
+
+
+def test_compare_may_replace_a_sweeps_own_page(cli):
+    cli("train", "-m", *SMALL, "hydra/launcher=basic", "hydra.sweep.dir=sweep")
+    cli("compare", "sweep", "--output=sweep/comparison.html")

@@ -1,11 +1,10 @@
 """`classlab compare`."""
 
 import argparse
-import re
 from pathlib import Path
 
 from classlab.cli.options import prepare_output
-from classlab.errors import ClasslabError
+from classlab.cli.receipts import COMPARISONS
 from classlab.files import write_text
 from classlab.sweep import tables
 from classlab.sweep.page import as_html
@@ -18,7 +17,6 @@ FORMATS = {
     "latex": (".tex", tables.as_latex),
     "html": (".html", as_html),
 }
-OPENING = rb"data,rank,|\*\*[^\n]*\n\n\| rank |\\begin\{table\}.*?\nrank & |<!doctype html>.*?<title>Comparison of "
 
 
 def main(arguments: list[str]) -> None:
@@ -34,15 +32,11 @@ def main(arguments: list[str]) -> None:
     writers = dict(FORMATS.values() if options.format == "table" else [FORMATS[options.format]])
     if options.output:
         prepare_output(options.output, tuple(writers))
-        _require_replaceable(options.output)
+        COMPARISONS.require_replaceable(options.output)
         write_text(options.output, writers[options.output.suffix.lower()](comparison))
+        COMPARISONS.keep(options.output)
         say("Saved", str(options.output))
     else:
         print(FORMATS[options.format][1](comparison), end="")
     for problem in comparison.problems:
         warn(problem)
-
-
-def _require_replaceable(path: Path) -> None:
-    if path.is_file() and (content := path.read_bytes().strip()) and not re.match(OPENING, content, re.DOTALL):
-        raise ClasslabError(f"{path} holds something other than a comparison. Delete it, or choose another --output.")

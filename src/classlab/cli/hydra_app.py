@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from classlab.checks import check_recipe
 from classlab.cli.compose import plain_errors, refuse_hidden_options, to_recipe, unchecked_help
+from classlab.cli.receipts import COMPARISONS
 from classlab.errors import ClasslabError
 from classlab.files import CONF, write_text
 from classlab.provenance import Launch
@@ -99,6 +100,7 @@ class Sweep:
         tables.show(comparison)
         with suppress(OSError):
             write_text(page := self.folder / "comparison.html", as_html(comparison))
+            COMPARISONS.keep(page)
             say("Page", str(page))
         if unfinished := sum(run.summary().get("status") != "finished" for run in runs):
             raise ClasslabError(

@@ -1,20 +1,19 @@
 """`classlab predict`."""
 
 import csv
-import hashlib
 import io
 import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from classlab.cells import for_spreadsheet, for_terminal
 from classlab.cli.options import model_parser, prepare_output
+from classlab.cli.receipts import PREDICTIONS
 from classlab.errors import ClasslabError
-from classlab.files import atomic_file, cache_folder, content_digest, write_text
+from classlab.files import atomic_file
 from classlab.run import Run
 from classlab.terminal import progress, say, warn
 
@@ -68,23 +67,7 @@ def _spare_labels(output: Path, run: Run) -> None:
     """Earlier predictions may be overwritten, but never someone's labels or corrections."""
     if run.summary() and run.recipe().data.path == str(output.resolve()):
         raise ClasslabError(f"{output} holds the labels that this run trained on. Choose another --output.")
-    _spare_corrections(output)
-
-
-def _spare_corrections(output: Path) -> None:
-    with suppress(OSError):
-        if _receipt(output).read_text() == content_digest(output):
-            return
-    if output.is_file() and output.stat().st_size:
-        raise ClasslabError(
-            f"{output} may hold your corrections, or something other than predictions: "
-            "the cache has no record of it as it is now. Delete it, or choose another --output."
-        )
-
-
-def _receipt(output: Path) -> Path:
-    """Where the digest of the predictions last written there is kept."""
-    return cache_folder("predictions") / hashlib.sha256(bytes(output.resolve())).hexdigest()
+    PREDICTIONS.require_replaceable(output)
 
 
 def _save(predictions: Iterator[Prediction], path: Path) -> None:
@@ -93,9 +76,8 @@ def _save(predictions: Iterator[Prediction], path: Path) -> None:
         text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
         write((advance(1) or prediction for prediction in predictions), text)
         text.detach()
-        _spare_corrections(path)  # again, since predicting may have taken long
-    with suppress(OSError):  # predicting needs no cache
-        write_text(_receipt(path), content_digest(path))
+        PREDICTIONS.require_replaceable(path)  # again, since predicting may have taken long
+    PREDICTIONS.keep(path)
 
 
 def _write_csv(predictions: Iterator[Prediction], file: TextIO) -> None:
