@@ -129,3 +129,13 @@ def test_the_model_file_alone_predicts_without_a_network(train, resnet18_weights
     monkeypatch.delattr("socket.socket")
     (prediction,) = classlab.load("model.safetensors").predict(picture(0), top_k=10)
     assert sum(chance for _, chance in prediction.top) == pytest.approx(1)
+
+
+def test_evaluate_says_when_the_starting_weights_cannot_be_traced(trained, train, cli):
+    shutil.copytree(trained / "run", "first")
+    write_photos("other", CLASSES, 10, first=200)
+    command = "evaluate", train("data=folder", "data.path=other", "model.weights=first"), "--data"
+    output = cli(*command, trained / "photos/train").out
+    assert "54 images from the model's training split" in output and "traced" not in output
+    Path("first").rename("moved")
+    assert f"cannot be traced ({Path('first').resolve()})" in cli(*command, trained / "photos/train").out

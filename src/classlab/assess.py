@@ -95,7 +95,10 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
     caveats += ["test-time augmentation"] * bool(predictor.model.views)
     caveats += [f"{seen:,} images from the model's training split"] * bool(seen)
-    caveats += ["no run folder to show what the model trained on"] * (not lineage.runs)
+    if not lineage.runs:
+        caveats.append("no run folder to show what the model trained on")
+    elif lineage.untraced:
+        caveats.append(f"starting weights whose training images cannot be traced ({lineage.untraced})")
     description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
     return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats, paths)
 
