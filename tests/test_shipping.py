@@ -139,3 +139,19 @@ def test_evaluate_says_when_the_starting_weights_cannot_be_traced(trained, train
     assert "54 images from the model's training split" in output and "traced" not in output
     Path("first").rename("moved")
     assert f"cannot be traced ({Path('first').resolve()})" in cli(*command, trained / "photos/train").out
+
+
+@pytest.mark.parametrize("top_k", [-1, 0, 1.5])
+def test_top_k_counts_classes(trained, top_k):
+    with pytest.raises(classlab.ClasslabError, match="1 or more"):
+        classlab.load(trained / "run").predict(picture(0), top_k=top_k)
+
+
+def test_failures_in_python_are_classlab_errors(trained):
+    Path("taken").write_text("mine")
+    with pytest.raises(classlab.ClasslabError, match="taken is a file, where a folder is needed"):
+        classlab.train(*QUIET, "hydra.run.dir=taken")
+    assert Path("taken").read_text() == "mine"
+    for call in (classlab.load, classlab.load(trained / "run").predict):
+        with pytest.raises(classlab.ClasslabError):
+            call(None)

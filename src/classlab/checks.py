@@ -3,6 +3,7 @@
 import inspect
 import re
 import typing
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ def check_recipe(recipe: Recipe) -> None:
     for name, component in recipe.components().items():
         _check_arguments(name, component, recipe)
     _check_against_libraries(recipe)
+
+
+def check_top_k(top_k: int) -> None:
+    if not isinstance(top_k, Integral) or top_k < 1:
+        raise ClasslabError(f"A top-k of {top_k!r} is no number of classes. Give a whole number, 1 or more.")
 
 
 def _check_combinations(recipe: Recipe) -> None:

@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ClasslabError(Exception):
@@ -29,9 +30,22 @@ def explain(error: BaseException) -> str:
         return f"The disk is full: {error}. Free some space, or {places}."
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
         return f"Cannot use {error.filename}: {error.strerror}. Change its permissions, or {places}."
+    if isinstance(error, FileExistsError):
+        return f"{error.filename} is a file, where a folder is needed. Move it, or {places}."
     signs = ("out of memory", "allocate memory", "bad_alloc")
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
         return "Out of memory. Lower data.batch_size or data.image_size, or choose a smaller model."
     if "more than 1 value per channel" in str(error):
         return "BatchNorm cannot learn from one image at a time. Raise data.batch_size."
     return f"{type(error).__name__}: {first_line(error)}"
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Raise any failure as a `ClasslabError`, in the words that the command would use."""
+    try:
+        yield
+    except ClasslabError:
+        raise
+    except Exception as error:
+        raise ClasslabError(explain(error)) from error

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from classlab.checks import check_top_k
 from classlab.data.decode import Unreadable, decode, in_parallel
 from classlab.data.photos.listing import walk
-from classlab.errors import ClasslabError
+from classlab.errors import ClasslabError, explained
 from classlab.hardware import choose_device
 from classlab.models.store import load_model
 from classlab.training.evaluate import inference_batch_size
@@ -55,14 +56,16 @@ class Predictor:
 
     def stream(self, inputs: Input | Iterable[Input], top_k: int = 1) -> Iterator[Prediction]:
         """The same as `predict`, one at a time and in constant memory."""
-        for source, result in self.look(_expand([inputs] if isinstance(inputs, Input) else inputs)):
-            path = source if isinstance(source, Path) else None
-            if isinstance(result, Unreadable):
-                yield Prediction(path, error=str(result))
-            else:
-                chances, places = result.logits.softmax(0).topk(min(top_k, len(self.classes)))
-                names = [self.classes[place] for place in places.tolist()]
-                yield Prediction(path, list(zip(names, chances.tolist(), strict=True)))
+        check_top_k(top_k)
+        with explained():
+            for source, result in self.look(_expand([inputs] if isinstance(inputs, Input) else inputs)):
+                path = source if isinstance(source, Path) else None
+                if isinstance(result, Unreadable):
+                    yield Prediction(path, error=str(result))
+                else:
+                    chances, places = result.logits.softmax(0).topk(min(top_k, len(self.classes)))
+                    names = [self.classes[place] for place in places.tolist()]
+                    yield Prediction(path, list(zip(names, chances.tolist(), strict=True)))
 
     def look(self, sources: Iterable[Path | Image.Image]) -> Iterator[tuple[Path | Image.Image, Seen | Unreadable]]:
         decoded = in_parallel(lambda source: decode(source, self.model.preprocessing.stored_shape), sources)

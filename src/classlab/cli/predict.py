@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from classlab.cells import for_spreadsheet, for_terminal
+from classlab.checks import check_top_k
 from classlab.cli.options import model_parser, prepare_output
 from classlab.cli.receipts import PREDICTIONS
 from classlab.errors import ClasslabError
@@ -28,8 +29,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--top-k", "-k", type=int, default=1, help="classes for each image; default: 1")
     parser.add_argument("--device", default="auto")
     options = parser.parse_intermixed_args(arguments)
-    if options.top_k < 1:
-        raise ClasslabError(f"--top-k {options.top_k} asks for no classes. Give 1 or more.")
+    check_top_k(options.top_k)
     if missing := [path for path in options.inputs if not path.exists()]:
         raise ClasslabError(f"There is no file or folder {missing[0]}. Check the path.")
     if options.output:
