@@ -1,6 +1,6 @@
 """Labelled images, and the subsets that are drawn from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -84,6 +84,9 @@ class Dataset:
     paths: dict[int, Path] = field(default_factory=dict)  # of the files that are used, by their row of the store
 
     def __post_init__(self) -> None:
+        if not isinstance(self.classes, Iterable) or not all(isinstance(name, str) for name in self.classes):
+            raise ClasslabError(f"The classes are {self.classes!r:.60}. Give their names, as a list of strings.")
+        object.__setattr__(self, "classes", list(self.classes))  # a tuple would never equal a stored run's list
         for name, split in self.splits.items():
             images, labels = split.store, split.labels
             if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] <= 3 < images.shape[3]:
