@@ -1,6 +1,7 @@
 """Users' own networks and data, written the way tutorials write them."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -143,3 +144,30 @@ def test_own_data_may_be_arrays(train, own):
 def test_misshapen_data_is_named(images, labels, remedy):
     with pytest.raises(ClasslabError, match=remedy):
         Dataset(["a", "b"], Split.whole(images, labels))
+
+
+def test_a_typed_target_is_trusted_by_its_own_command(train, cli, own, interrupt):
+    interrupt(4)
+    train(f"model._target_={__name__}.all_fixed", "~model.widths", code=143)
+    cli(*shlex.split(train.result.out.partition("Continue with:")[2])[1:])
+    assert summary("run")["status"] == "finished"
+    assert "none of your configs names" in cli("evaluate", "run", code=1).err
+    cli("evaluate", "run", own(all_fixed)[0])
+
+
+@pytest.mark.parametrize("text", ["a: b: c", "- a list"])
+def test_a_broken_yaml_file_matters_only_when_the_target_is_not_found(train, cli, own, text):
+    overrides = own(all_fixed)
+    for name in "az":
+        Path(f"mine/model/{name}.yaml").write_text(text)
+    cli("evaluate", train(*overrides), "--config-dir=mine")
+    Path("mine/model/own.yaml").write_text(text)
+    assert "mine/model/own.yaml cannot be read" in cli("evaluate", "run", "--config-dir=mine", code=1).err
+
+
+def test_class_names_are_a_list_of_strings():
+    split = Split.whole(noise(2, 8, 8, 3), [0, 1])
+    assert Dataset(("a", "b"), split).classes == ["a", "b"]
+    for classes in ([0, 1], range(2), 2):
+        with pytest.raises(ClasslabError, match="list of strings"):
+            Dataset(classes, split)

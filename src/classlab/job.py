@@ -34,6 +34,7 @@ from classlab.training.evaluate import cached_features, confusion_matrix, predic
 from classlab.training.stages import plan_stages
 from classlab.training.team import Team, join_team
 from classlab.training.trainer import Trainer
+from classlab.trust import is_trusted
 
 
 def train(recipe: Recipe, folder: Path, launch: Launch, feature_threads: int | None = None) -> Run:
@@ -84,7 +85,7 @@ class Job:
             self._conclude(data)
         except Interrupted as interruption:
             self._abandon("interrupted", None, 128 + interruption.number)
-            console.print(f"\nInterrupted. Continue with:\n{self.launch.command(f'resume={self.run.folder}')}")
+            console.print(f"\nInterrupted. Continue with:\n{self._continuation()}")
             raise
         except Mismatch:
             if self.team.leads:
@@ -96,6 +97,12 @@ class Job:
             self._abandon("failed", explain(error), 1)
             foreseen = isinstance(error, ClasslabError)
             raise ClasslabError(explain(error) + f"\nDetails: {self.run.log_path}" * (not foreseen)) from error
+
+    def _continuation(self) -> str:
+        """`resume=` would refuse a `_target_` that was only typed, so then the whole command is repeated."""
+        if all(is_trusted(*named, self.launch.config_dirs) for named in self.recipe.components().items()):
+            return self.launch.command(f"resume={self.run.folder}")
+        return self.launch.command(*self.launch.overrides, f"hydra.run.dir={self.run.folder}")
 
     def _begin(self) -> None:
         if not self.team.leads:
@@ -167,7 +174,7 @@ class Job:
     def _conclude(self, data: Dataset) -> None:
         """Score the model as a user will get it: read back from its file."""
         self.team.leaders(None)  # waits until the file is there
-        model = load_model(self.run.model_path, self.launch.config_dirs).to(self.hardware.device)
+        model = load_model(self.run.model_path, trusted_target=self.recipe.model.target).to(self.hardware.device)
         name, images = list(data.splits.items())[-1]  # test, or else the nearest thing to it
         views, model.views = model.views, ()
         if all(stage.on_features for stage in plan_stages(self.recipe)):

@@ -73,11 +73,12 @@ def read_model(path: Path) -> StoredModel:
         )
 
 
-def load_model(location: str | Path, config_dirs: Sequence[Path] = ()) -> Classifier:
+def load_model(location: str | Path, config_dirs: Sequence[Path] = (), trusted_target: str | None = None) -> Classifier:
     """The model in a run folder or a file, on the CPU, ready to predict. Needs no network."""
     path = model_file(location)
     stored = read_model(path)
-    require_trusted("model", stored.architecture, config_dirs)
+    if stored.architecture.target != trusted_target:
+        require_trusted("model", stored.architecture, config_dirs)
     shape = len(stored.preprocessing.mean), stored.preprocessing.size, len(stored.classes)
     with _readable(path):
         network = build_network(stored.architecture, *shape, pretrained=False)
