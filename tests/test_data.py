@@ -199,6 +199,7 @@ def mirror(tmp_path, monkeypatch, cold_cache):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "10")  # the default; one of many days overflows the client's wait
     yield server
     released.set()
     server.shutdown()
@@ -210,7 +211,8 @@ def test_four_cold_starts_download_and_decode_once(mirror, cold_cache):
     while any(process.poll() is None for process in processes):
         written |= {(path.name, path.stat().st_mtime_ns) for path in cold_cache.glob("images/*.bin")}
         time.sleep(0.02)
-    assert [finish(process)[0] for process in processes] == [0] * 4
+    codes, outputs = zip(*map(finish, processes), strict=True)
+    assert codes == (0,) * 4, outputs[0]
     assert len([name for name in mirror.fetched if name]) == 3
     assert len(written) == 2
     assert [summary(folder)["status"] for folder in Path("outputs").iterdir()] == ["finished"] * 4
