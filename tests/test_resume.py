@@ -31,6 +31,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import classlab
+from classlab.data.split import digest
 from classlab.run import Run
 from classlab.training import trainer
 from classlab.training.step import Stepper
@@ -321,3 +322,13 @@ def test_a_signal_while_the_average_is_swapped_out_changes_nothing(train, cli, i
     train(*TINY, "trainer.average=1", code=143)
     cli("train", TINY[0], "resume=run")
     assert_same_run("run", whole)
+
+
+def test_a_run_whose_source_gave_its_classes_as_a_tuple_resumes(train, cli, interrupt):
+    interrupt(2)
+    run = train("data.limit=300", "data.batch_size=32", code=143)
+    stored = torch.load(run / "checkpoint.pt")
+    stored["origin"]["classes"] = digest(repr(tuple(summary(run)["classes"])))
+    torch.save(stored, run / "checkpoint.pt")
+    cli("train", "resume=run")
+    assert summary(run)["status"] == "finished"

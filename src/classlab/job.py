@@ -134,7 +134,8 @@ class Job:
         }
         origin |= data.fingerprints()
         origin["classes"] = digest(repr(data.classes))
-        state = load_state(self.run, origin)
+        as_tuple = origin | {"classes": digest(repr(tuple(data.classes)))}  # as a stored run's source may have had them
+        state = load_state(self.run, origin, as_tuple)
         trainer = Trainer(
             model,
             data,

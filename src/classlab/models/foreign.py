@@ -13,14 +13,8 @@ from torch import nn
 
 from classlab.errors import ClasslabError
 
-ENTRIES = (
-    "state_dict_ema",
-    "model_ema",
-    "state_dict",
-    "model_state_dict",
-    "model",
-    "net",
-)  # averages first, as in timm
+# Where checkpoints keep their weights. Averages come first, as in timm.
+ENTRIES = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
 
 
 class Misfit(RuntimeError):

@@ -72,13 +72,13 @@ class State:
             ) from error
 
 
-def load_state(run: Run, origin: dict[str, str]) -> State:
-    """The checkpoint's state, or a fresh one where there is no checkpoint yet."""
+def load_state(run: Run, origin: dict[str, str], alike: dict[str, str]) -> State:
+    """The checkpoint's state, or a fresh one where there is no checkpoint yet. `alike` serves for `origin`."""
     if not run.checkpoint_path.exists():
         return State(origin)
     state = State.load(run.checkpoint_path)
     for key, change in ORIGINS.items():
-        if state.origin.get(key) != origin.get(key):
+        if state.origin.get(key) not in (origin.get(key), alike.get(key)):
             raise Mismatch(
                 f"Cannot continue from {run.checkpoint_path}: {change}. Put back what was there, or start a new run."
             )
