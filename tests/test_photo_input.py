@@ -13,6 +13,7 @@ from classlab import ClasslabError
 from classlab.cli.compose import quote_paths
 from classlab.data.photos import sources
 from classlab.data.photos.table import list_table
+from classlab.resume import require_same_photos
 from classlab.run import Run
 from classlab.sweep.results import compare
 
@@ -80,6 +81,7 @@ def test_a_split_column_is_known_by_its_cells():
     with pytest.raises(ClasslabError, match="split_column to one of: a, b"):
         load(path="labels.csv")
     assert labels("path,label\na,train\nb,test") == ["train", "test"]
+    assert labels("path,label,environment\na,cat,dev\nb,dog,test\nc,dog,prod") == ["cat", "dog", "dog"]
 
 
 @pytest.mark.parametrize(
@@ -94,11 +96,53 @@ def test_a_stored_run_keeps_its_reading_of_a_table(train, cli, interrupt, monkey
     write_table("path,label,a,b", rest)
     interrupt(2)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(sources, "_listed", lambda list_photos, _: list_photos(lenient=True))
+        earlier_release.setattr(sources, "was_lenient", lambda _: True)
         train(*TABLE, setting, code=143)
     before = splits("run")
     cli("train", "resume=run")
     assert "6: the run's test split" in cli("evaluate", "run").out and splits("run") == before
+    cli("evaluate", "run", "--data=labels.csv")
+
+
+def test_a_stored_run_keeps_its_reading_when_its_table_moves(train, cli, interrupt, monkeypatch):
+    write_table("path,label,fold", in_turn)
+    interrupt(2)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(sources, "was_lenient", lambda _: True)
+        train(*TABLE, code=143)
+    Path("moved").mkdir()
+    for name in ("photos", "labels.csv"):
+        shutil.move(name, "moved")
+    cli("train", "resume=run", f"data.path={Path('moved/labels.csv').resolve()}")
+    assert summary("run")["counts"]["test"] == 6
+
+
+def test_a_stored_run_keeps_the_originals_of_copies_in_split_folders(train, cli, monkeypatch):
+    for number, path in enumerate(sorted(write_photos("photos").rglob("*.png"))):
+        (folder := path.parent / in_turn(number)).mkdir(exist_ok=True)
+        shutil.copy(path, folder)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(sources, "was_lenient", lambda _: True)
+        train("data=folder", "data.path=photos")
+    assert "6: the run's test split" in cli("evaluate", "run").out
+
+
+def test_a_finished_job_does_not_stand_for_another_fold(train):
+    write_table("path,label,fold", in_turn)
+    run = Run(train(*TABLE))
+    require_same_photos(run, run.recipe())
+    write_table("path,label,fold", lambda number: in_turn(number + 1))
+    with pytest.raises(ClasslabError, match="have changed"):
+        require_same_photos(run, run.recipe())
+
+
+def test_a_limited_run_remembers_what_its_starting_weights_trained_on(train):
+    photos = ["data=folder", f"data.path={write_photos('photos')}"]
+    before = splits(train(*photos, name="first"))
+    train(*photos, "data.limit=10", "model.weights=first", name="second")
+    shutil.move("first", "gone")
+    after = splits(train(*photos, "model.weights=second", "data.val_fraction=0.4"))
+    assert {after[content] for content in before if before[content] == "train"} == {"train"}
 
 
 @pytest.mark.parametrize("names", [("train", "val_imgs"), ("train_imgs", "test")])
@@ -109,22 +153,45 @@ def test_a_misnamed_split_is_not_taken_for_a_class(names):
         load()
 
 
+def test_a_class_called_train_may_have_the_same_kinds_as_the_others(train, cli):
+    write_photos("photos", [f"{name}/{kind}" for name in ("bus", "car", "train") for kind in ("day", "night")], 5)
+    assert summary(train("data=folder", "data.path=photos"))["classes"] == ["bus", "car", "train"]
+    shutil.rmtree("photos/car")
+    assert "20: photos" in cli("evaluate", "run", "--data=photos").out
+
+
 def test_a_class_called_train_may_hold_its_own_splits():
     write_photos("photos", ("bus/train", "train/train"))
     write_photos("photos", ("bus/test", "train/test"), count=4, first=100)
     assert load().class_counts() == {"train": [18, 18], "val": [2, 2], "test": [4, 4]}
 
 
-@pytest.mark.parametrize(
-    ("kind", "white"), [("i4", 255), ("i4", 65535), ("i4", 1000), ("i4", 2**30), ("f4", 1.02), ("f4", 3), ("f4", 255)]
-)
-def test_32_bit_images_show_whatever_their_range(kind, white):
+@pytest.mark.parametrize(("kind", "white"), [("i4", 255), ("i4", 65535), ("f4", 1.02), ("f4", 255)])
+def test_32_bit_images_show_in_the_usual_ranges(kind, white):
     grey = np.array(picture(0).convert("L"))
     grey[0, :2] = 255, 0
     levels = (grey / 255 * white).astype(kind)
     levels[0, 1] = np.nan if kind == "f4" else 0
     Image.fromarray(levels).save("deep.tiff")
     assert_shows("deep.tiff", Image.fromarray(grey), 2)
+
+
+@pytest.mark.parametrize(("kind", "white"), [("i4", 65535), ("f4", 255), ("f4", 1)])
+@pytest.mark.parametrize("brightness", [0.02, 0.05, 0.3])
+def test_a_dim_32_bit_image_stays_dim(kind, white, brightness):
+    grey = np.array(picture(0).convert("L")) * brightness
+    Image.fromarray((grey / 255 * white).astype(kind)).save("dim.tiff")
+    assert_shows("dim.tiff", Image.fromarray(grey.round().astype(np.uint8)), 2)
+
+
+def test_another_decoder_computes_features_again(train, cold_cache, monkeypatch):
+    frozen = ["data=folder", f"data.path={write_photos('photos')}", "strategy=frozen", "strategy.head_augment=false"]
+    frozen.append(f"model.weights={train(*frozen[:2], name='first')}")
+    train(*frozen, name="second")
+    before = len(list(cold_cache.glob("features/*.bin")))
+    monkeypatch.setattr("classlab.training.evaluate.DECODER_VERSION", 0)
+    train(*frozen)
+    assert len(list(cold_cache.glob("features/*.bin"))) == 2 * before > 0
 
 
 def test_image_folder_is_a_setting_that_changes_no_stored_recipe():

@@ -248,7 +248,7 @@ def test_a_stored_run_that_pooled_the_splits_inside_classes_keeps_its_own(train,
     write_photos("photos", ("cat/test", "dog/test"), first=100)
     interrupt(2)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("classlab.data.photos.listing._split_inside_classes", lambda *_: None)
+        earlier_release.setattr("classlab.data.photos.sources.was_lenient", lambda _: True)
         train("data=folder", "data.path=photos", "data.test_fraction=0.2", code=143)
     cli("train", "resume=run")
     assert "16: the run's test split" in cli("evaluate", "run").out

@@ -133,6 +133,12 @@ def test_a_dry_run_makes_way_for_a_real_one_but_never_the_reverse(train, launche
     assert contents("run") == before and before[Path("run/notes.txt")] == b"mine"
 
 
+def test_a_dry_run_is_kept_for_a_recipe_that_starts_from_it(train):
+    before = contents(train("trainer.dry_run=true"))
+    train("model.weights=run", code=1)
+    assert contents("run") == before
+
+
 def test_a_running_run_is_left_to_its_process(cli):
     process = spawn(*LONG, "hydra.run.dir=run")
     wait_for(lambda: summary("run").get("epochs_done"))

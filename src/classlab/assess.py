@@ -8,7 +8,7 @@ import torch
 
 from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
-from classlab.data.photos.history import History, Marks
+from classlab.data.photos.history import History, Marks, was_lenient
 from classlab.data.photos.listing import Photo, list_folder
 from classlab.data.photos.store import thumbnail
 from classlab.data.photos.table import list_table
@@ -64,7 +64,7 @@ def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> A
 
 def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     """On a folder or table. Of one that is already split, only the most held-out part counts."""
-    photos = _list_table(location, run) if location.is_file() else list_folder(location)
+    photos = _list_photos(location, run, predictor.classes)
     present = {photo.split for photo in photos if not photo.problem}
     part = next((split for split in ("test", "val") if split in present), None)
     for photo in photos:
@@ -103,9 +103,12 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats, paths)
 
 
-def _list_table(table: Path, run: Run) -> list[Photo]:
-    """The run's own table is read as the run read it."""
+def _list_photos(location: Path, run: Run, classes: list[str]) -> list[Photo]:
+    """The run's own data is read as the run read it."""
     data = run.recipe().data if run.config_path.exists() else None
-    settings = data.arguments if data and data.path == str(table.resolve()) else {}
+    own = data if data and data.path == str(location.resolve()) else None
+    settings, lenient = own.arguments if own else {}, bool(own) and was_lenient(run.files())
+    if not location.is_file():
+        return list_folder(location, lenient, classes)
     columns = {role: settings.get(f"{role}_column") for role in ("path", "label", "split")}
-    return list_table(table, columns, settings.get("encoding"), settings.get("image_folder") or "")
+    return list_table(location, columns, settings.get("encoding"), settings.get("image_folder") or "", lenient)

@@ -1,5 +1,7 @@
 """Whether a run may continue: it must be the same recipe. Its checkpoint knows its data and first weights."""
 
+from pathlib import Path
+
 from classlab.errors import ClasslabError
 from classlab.recipe import Recipe
 from classlab.run import Run
@@ -10,7 +12,9 @@ LOCATIONS = {"data.path", "model.weights"}
 
 
 def discard_other_dry_run(run: Run, recipe: Recipe) -> None:
-    """A dry run only checks a set-up, so it makes way for any other recipe."""
+    """A dry run only checks a set-up, so it makes way for any other recipe that does not start from its weights."""
+    if recipe.model.weights and Run.around(Path(recipe.model.weights)).folder.resolve() == run.folder.resolve():
+        return
     if run.config_path.exists() and (before := run.recipe()).trainer.dry_run and before.settings() != recipe.settings():
         run.discard()
 

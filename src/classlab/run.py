@@ -18,7 +18,7 @@ from classlab.recipe import Recipe
 FORMAT = 1  # of the folder, the checkpoint and the model file alike
 
 Row = dict[str, Any]
-FileRecord = dict[str, str]  # path, label and content; then split, pixels, thumbnail and maybe unused, or left_out
+FileRecord = dict[str, str]  # path, label, content, listing; then split, pixels, thumbnail, unused, or left_out
 
 
 def check_format(found: object, path: Path) -> None:

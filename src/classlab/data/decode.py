@@ -108,8 +108,7 @@ def _opened(source: Source) -> Iterator[Image.Image]:
 def _as_shown(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255
         levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-        sixteen_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-        white = 65535 if sixteen_bits else _white_level(float(levels.max()))
+        white = _white_level(image, float(levels.max()))
         return Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
@@ -119,8 +118,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
     return image
 
 
-def _white_level(peak: float) -> float:
-    """32-bit files do not say what is white: a usual level if the peak suits one, and otherwise the peak itself."""
-    if peak <= OVERSHOOT:
-        return 1
-    return next((white for white in (255, 65535) if white / 16 <= peak <= white * OVERSHOOT), peak)
+def _white_level(image: Image.Image, peak: float) -> int:
+    """32-bit files do not say what is white. A lower level is taken only where the higher would leave a black image."""
+    if image.mode == "F":
+        return 1 if peak <= OVERSHOOT else 255
+    return 255 if image.mode == "I" and image.format != "PPM" and peak <= 255 else 65535

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from classlab.data.cache import cached_array
+from classlab.data.decode import DECODER_VERSION
 from classlab.data.split import Split, digest
 from classlab.hardware import Hardware, threads
 from classlab.models.classifier import Classifier, lead
@@ -66,6 +67,7 @@ def cached_features(model: Classifier, split: Split, hardware: Hardware) -> Spli
         [
             model.preprocessing.model_dump(exclude={"views"}),
             split.fingerprint,
+            DECODER_VERSION,
             hardware.precision,
             hardware.device.type,
         ],

@@ -12,6 +12,12 @@ from classlab.data.decode import Shape
 from classlab.run import FileRecord
 
 CLOSE, APART = 3.0, 6.0  # between thumbnails, in grey levels, root mean square
+STRICT = {"listing": "strict"}  # in each of a run's records
+
+
+def was_lenient(files: list[FileRecord]) -> bool:
+    """Early releases found fewer splits and refused less, and their runs must go on reading their files that way."""
+    return bool(files) and "listing" not in files[0]
 
 
 class Marks(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,10 +53,11 @@ def walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
                 yield folder / entry.name
 
 
-def list_folder(root: Path, lenient: bool = False) -> list[Photo]:
+def list_folder(root: Path, lenient: bool = False, classes: Container[str] = ()) -> list[Photo]:
     """The files of ROOT/CLASS/..., ROOT/SPLIT/CLASS/... or ROOT/CLASS/SPLIT/...
 
-    If `lenient`, the last makes no splits, and a folder that might be a split is taken for a class.
+    If `lenient`, the last makes no splits, and a folder that might be a split is taken for a class. So is one that
+    is named in `classes`.
     """
     if not root.is_dir():
         hint = "For a table, use data=csv." if root.is_file() else "Check the path."
@@ -67,7 +68,8 @@ def list_folder(root: Path, lenient: bool = False) -> list[Photo]:
     is_split = len(set(splits.values())) > 1 or len(splits) == len(folders)
     if not (is_split or lenient):
         for name in splits:
-            _refuse_ambiguous(root, name, folders)
+            if as_label(name) not in classes:
+                _refuse_ambiguous(root, name, folders)
     photos, depth = [], len(root.parts)
     for path in walk(root):
         *above, _ = path.parts[depth:]
@@ -98,7 +100,9 @@ def _refuse_ambiguous(root: Path, name: str, folders: list[str]) -> None:
     if len(kinds := below.pop(name)) < 2:
         return
     for other, theirs in below.items():
-        if not all(map(split_named, kinds & theirs)):
+        # Beside both `bus/{day,night}` and `car/{day,night}`, `train/{day,night}` is a class.
+        may_be_split = len(below) == 1 or re.search("|".join(SPLIT_WORDS.values()), other, re.IGNORECASE)
+        if may_be_split and not all(map(split_named, kinds & theirs)):
             raise ClasslabError(
                 f"Is {root / name} a split or a class? {other} has subfolders of the same names. "
                 f"If they are splits, name them train, val or test; if classes, rename {name}."

@@ -1,15 +1,13 @@
 """`data=folder` and `data=csv`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from classlab.data.cache import read_only_tensor
 from classlab.data.photos.copies import drop_identical, drop_leaks
-from classlab.data.photos.history import Marks, Past
+from classlab.data.photos.history import STRICT, Marks, Past, was_lenient
 from classlab.data.photos.listing import Photo, list_folder
 from classlab.data.photos.splitting import hold_out
 from classlab.data.photos.store import Store, store_photos
@@ -30,7 +28,7 @@ def folder(
     past: Past,
     test_fraction: Share | None = None,
 ) -> Dataset:
-    photos = _listed(partial(list_folder, Path(path)), past)
+    photos = list_folder(Path(path), was_lenient(past.own))
     return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
 
 
@@ -49,22 +47,8 @@ def csv(
     from classlab.data.photos.table import list_table
 
     columns = {"path": path_column, "label": label_column, "split": split_column}
-    photos = _listed(partial(list_table, Path(path), columns, encoding, image_folder or ""), past)
+    photos = list_table(Path(path), columns, encoding, image_folder or "", was_lenient(past.own))
     return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
-
-
-def _listed(list_photos: Callable[..., list[Photo]], past: Past) -> list[Photo]:
-    """A stored run keeps its reading of the files, even where a new run would find splits in them or refuse them."""
-    try:
-        photos = list_photos()
-    except ClasslabError:
-        if not past.own:
-            raise
-        return list_photos(lenient=True)
-    given = {(str(photo.path), photo.split) for photo in photos}
-    held_out = {path for path, split in given if split in ("val", "test")}
-    own = {(file["path"], file["split"]) for file in past.own if "split" in file and file["path"] in held_out}
-    return photos if own <= given else list_photos(lenient=True)
 
 
 def _dataset(
@@ -115,7 +99,8 @@ def _dataset(
         name: _split([photo for photo in usable() if photo.split == name], store, classes)
         for name in ("train", "val", "test")
     }
-    files = [_record(photo, store) for photo in photos]
+    listing = {} if was_lenient(past.own) else STRICT
+    files = [_record(photo, store) | listing for photo in photos]
     notices = _file_notices(photos, location) + _class_notices(usable())
     if kept := sum(photo.split == inherited.get(photo.content) for photo in usable()):
         notices.append(f"{kept:,} files keep the split that they had for model.weights, whatever the fractions.")

@@ -120,7 +120,7 @@ def _rows(table: Path, text: str, delimiter: str, lenient: bool) -> Iterator[Lin
 def _holds_splits(lines: list[Line], place: int) -> bool:
     """Most cells are enough, so that a blank or mistyped one is refused and does not hide the column."""
     splits = [split for _, cells in lines if cells[place:] and (split := split_named(cells[place]))]
-    return len(set(splits)) > 1 and len(splits) > len(lines) / 2
+    return {"train"} < set(splits) and len(splits) > len(lines) / 2
 
 
 def _matches(header: list[str], role: str, name: str | None) -> list[int]:
