@@ -44,11 +44,12 @@ def simple_cnn():
 
 
 def resnet18():
-    from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
+    from classlab.hub import download  # the very file that classlab starts from
+
     model = models.resnet18()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.tv_in1k", "model.safetensors")))
+    model.load_state_dict(load_file(download("timm/resnet18.tv_in1k", "model.safetensors", "try again")))
     model.fc = nn.Linear(512, 10)
     return model
 
