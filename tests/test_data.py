@@ -198,6 +198,7 @@ def mirror(tmp_path, monkeypatch, cold_cache):
     server.fault, server.fetched = None, []
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))  # or the client keeps this server's answers in the user's
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
     monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "10")  # the default; one of many days overflows the client's wait
     yield server
