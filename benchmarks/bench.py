@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from contextlib import chdir
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,12 @@ def recipes(repeats):
     """The same recipe in every tool."""
     precision = Hardware.choose().precision
     tuning = {"precision": "bf16-mixed" if precision == "bf16" else "32-true"}
+    tools = {
+        "tutorial": partial(peer, "tutorial"),
+        "Lightning": partial(peer, "lightning"),
+        "fastai": partial(peer, "fastai"),
+        f"Lightning, channels-last, {precision}": partial(peer, "lightning_tuned", **tuning),
+    }
     experiments = {
         "lenet5": ["experiment=classic_lenet5"],
         "simple_cnn": ["experiment=classic_simple_cnn"],
@@ -77,24 +84,15 @@ def recipes(repeats):
     lengths = {
         "lenet5": (50_000, 2000, 10 if ON_GPU else 1, repeats),
         "simple_cnn": (50_000, 1000, 2, repeats) if ON_GPU else (5000, 1000, 1, repeats),
-        "resnet18": (50_000, 500, 1, 1) if ON_GPU else (1280, 32, 1, 1),
+        "resnet18": (50_000, 500, 1, 1) if ON_GPU else (640, 32, 1, repeats),
     }
     for name, overrides in experiments.items():
         images, tested, epochs, rounds = lengths[name]
         sizes = {"images": images, "test_images": tested, "epochs": epochs}
-        fed = sizes | {"workers": USUAL_WORKERS}
-        contenders = {
-            "classlab": partial(
-                train, *overrides, f"trainer.epochs={epochs}", f"data.limit={images}", f"data.test_limit={tested}"
-            ),
-            **{
-                f"tutorial, {count} workers": partial(peer, "tutorial", name, workers=count, **sizes)
-                for count in sorted({USUAL_WORKERS, WORKERS})
-            },
-            "Lightning": partial(peer, "lightning", name, **fed),
-            "fastai": partial(peer, "fastai", name, **fed),
-            f"Lightning, channels-last, {precision}": partial(peer, "lightning_tuned", name, **fed, **tuning),
-        }
+        job = [*overrides, f"trainer.epochs={epochs}", f"data.limit={images}", f"data.test_limit={tested}"]
+        contenders = {"classlab": partial(train, *job)}
+        for (title, tool), count in product(tools.items(), sorted({USUAL_WORKERS, WORKERS})):
+            contenders[f"{title}, {count} workers"] = partial(tool, name, workers=count, **sizes)
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
         show(f"{name}, {epochs} x {images:,} images", in_turn(contenders, rounds), by="train_seconds")
