@@ -145,12 +145,28 @@ def test_a_limited_run_remembers_what_its_starting_weights_trained_on(train):
     assert {after[content] for content in before if before[content] == "train"} == {"train"}
 
 
-@pytest.mark.parametrize("names", [("train", "val_imgs"), ("train_imgs", "test")])
+@pytest.mark.parametrize(
+    "names", [("train", "val_imgs"), ("train_imgs", "test"), ("train_imgs", "val_imgs"), ("BirdsTEST", "train_imgs")]
+)
 def test_a_misnamed_split_is_not_taken_for_a_class(names):
     write_photos(f"photos/{names[0]}", count=2)
     write_photos(f"photos/{names[1]}", ("Cat", "Dog"), count=2, first=100)
     with pytest.raises(ClasslabError, match=r"_imgs has subfolders .* name them train, val or test"):
         load()
+
+
+@pytest.mark.parametrize("names", [("pump", "valve"), ("negative_test", "positive_test"), ("bus", "steam_train")])
+def test_classes_may_have_a_splits_word_in_their_names(names):
+    write_photos("photos", [f"{name}/{kind}" for name in names for kind in ("day", "night")], 5)
+    assert load().classes == list(names)
+
+
+def test_a_stored_run_keeps_classes_that_look_like_splits(train, cli, monkeypatch):
+    write_photos("photos", [f"{name}_imgs/{kind}" for name in ("train", "val") for kind in ("cat", "dog")], 10)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("classlab.data.photos.listing._split_among_words", lambda _: None)
+        train("data=folder", "data.path=photos")
+    assert "6: the run's test split" in cli("evaluate", "run").out
 
 
 def test_a_class_called_train_may_have_the_same_kinds_as_the_others(train, cli):

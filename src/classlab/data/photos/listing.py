@@ -67,7 +67,8 @@ def list_folder(root: Path, lenient: bool = False, classes: Container[str] = ())
     # Beside `bus` and `car`, a lone `train` is a class.
     is_split = len(set(splits.values())) > 1 or len(splits) == len(folders)
     if not (is_split or lenient):
-        for name in splits:
+        worded = {name: split for name in folders if (split := _split_among_words(name))}
+        for name in splits | worded if len(set(worded.values())) > 1 else splits:
             if as_label(name) not in classes:
                 _refuse_ambiguous(root, name, folders)
     photos, depth = [], len(root.parts)
@@ -92,6 +93,11 @@ def _split_inside_classes(photos: list[Photo], depth: int) -> None:
     if len(found) > len({label for label, _ in found}):
         for photo, split in zip(photos, splits, strict=True):
             photo.split, photo.problem = split, None if split else "not in a split's folder"
+
+
+def _split_among_words(name: str) -> str | None:
+    """As in `train_imgs` or `BirdsTest`."""
+    return next(filter(None, map(split_named, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))), None)
 
 
 def _refuse_ambiguous(root: Path, name: str, folders: list[str]) -> None:

@@ -28,7 +28,7 @@ def folder(
     past: Past,
     test_fraction: Share | None = None,
 ) -> Dataset:
-    photos = list_folder(Path(path), was_lenient(past.own))
+    photos = list_folder(Path(path), was_lenient(past.own), {file["label"] for file in past.own})
     return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
 
 
