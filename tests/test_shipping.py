@@ -155,3 +155,11 @@ def test_failures_in_python_are_classlab_errors(trained):
     for call in (classlab.load, classlab.load(trained / "run").predict):
         with pytest.raises(classlab.ClasslabError):
             call(None)
+
+
+def test_replaced_predictions_keep_their_permissions(train, cli):
+    command = ["predict", train(), write_photos("photos", count=1), "--output=labels.csv"]
+    cli(*command)
+    Path("labels.csv").chmod(0o600)
+    cli(*command)
+    assert Path("labels.csv").stat().st_mode & 0o777 == 0o600

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,6 +36,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     try:
         partial.unlink(missing_ok=True)  # a leftover might be a link to some other file
         with partial.open("xb") as file:
+            with suppress(OSError):  # a private file stays private, where there is one and the disk has modes
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
