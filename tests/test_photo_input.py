@@ -155,10 +155,48 @@ def test_a_misnamed_split_is_not_taken_for_a_class(names):
         load()
 
 
-@pytest.mark.parametrize("names", [("pump", "valve"), ("negative_test", "positive_test"), ("bus", "steam_train")])
+@pytest.mark.parametrize(
+    "names",
+    [("pump", "valve"), ("negative_test", "positive_test"), ("bus", "steam_train"), ("bus", "naval_ship", "train")],
+)
 def test_classes_may_have_a_splits_word_in_their_names(names):
     write_photos("photos", [f"{name}/{kind}" for name in names for kind in ("day", "night")], 5)
     assert load().classes == list(names)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "train/ants train/bees heldout/ants heldout/bees runs/x runs/y",
+        "train/ants train/bees public/ants public/bees private/ants private/bees",
+        "test/ants test/bees original/ants original/bees augmented/ants augmented/bees",
+        "test/ants test/bees learn/ants learn/bees outputs/run1",
+        "test/ants test/bees ants Bees",
+    ],
+)
+def test_splits_among_other_folders_are_not_taken_for_classes(folders):
+    write_photos("photos", folders.split(), 2)
+    with pytest.raises(ClasslabError, match="a split or a class"):
+        load()
+
+
+@pytest.mark.parametrize("other", ["PublicTest", "heldout", ""])
+def test_rows_of_an_unknown_split_are_not_trained_on(train, cli, monkeypatch, other):
+    write_table("path,label,usage", lambda number: "Training" if number % 4 else other)
+    with pytest.raises(ClasslabError, match=f"Line 2 .* '{other}'"):
+        load(path="labels.csv")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("classlab.data.photos.table._holds_splits", lambda *_: False)
+        train(*TABLE)
+    assert "6: the run's test split" in cli("evaluate", "run").out
+
+
+def test_a_limit_counts_where_the_starting_weights_have_no_run(train, cli):
+    shutil.copy(
+        train("data=folder", f"data.path={write_photos('others', first=200)}", name="first") / "model.safetensors", "."
+    )
+    train("data=folder", f"data.path={write_photos('photos')}", "data.limit=12", "model.weights=model.safetensors")
+    assert " 12 images from the model's training split" in cli("evaluate", "run", "--data=photos").out
 
 
 def test_a_stored_run_keeps_classes_that_look_like_splits(train, cli, monkeypatch):

@@ -54,7 +54,7 @@ def load_data(
         one_batch: dict[str, Any] = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
         data = replace(data, **one_batch, subsets=["dry run: one batch"])
     # Starting weights may have trained on the rest, and this record must say so even if their run has gone.
-    return data if recipe.model.weights else replace(data, files=_mark_unused(data))
+    return data if lineage.runs else replace(data, files=_mark_unused(data))
 
 
 def _mark_unused(data: Dataset) -> list[FileRecord]:

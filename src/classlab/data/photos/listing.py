@@ -15,6 +15,7 @@ SPLIT_WORDS = {
     "val": "val|valid|validate|validation|validating|dev|eval|evaluation",
     "test": "test|testing|holdout",
 }
+HELD_OUT_HINTS = "public|private|held|unseen"  # too vague to name a split
 
 
 @dataclass(slots=True)
@@ -105,14 +106,19 @@ def _refuse_ambiguous(root: Path, name: str, folders: list[str]) -> None:
     below = {other: {entry.name.casefold() for entry in _entries(root / other) if entry.is_dir()} for other in folders}
     if len(kinds := below.pop(name)) < 2:
         return
-    for other, theirs in below.items():
-        # Beside both `bus/{day,night}` and `car/{day,night}`, `train/{day,night}` is a class.
-        may_be_split = len(below) == 1 or re.search("|".join(SPLIT_WORDS.values()), other, re.IGNORECASE)
-        if may_be_split and not all(map(split_named, kinds & theirs)):
-            raise ClasslabError(
-                f"Is {root / name} a split or a class? {other} has subfolders of the same names. "
-                f"If they are splits, name them train, val or test; if classes, rename {name}."
-            )
+    if any(other.casefold() in kinds for other in below):
+        raise ClasslabError(
+            f"Is {root / name} a split or a class? Its subfolders are named as the folders beside it. "
+            "If a split, move those into one of their own, such as train; if a class, rename it."
+        )
+    alike = [other for other, theirs in below.items() if not all(map(split_named, kinds & theirs))]
+    telling = [other for other in alike if _split_among_words(other) or re.search(HELD_OUT_HINTS, other.lower())]
+    # Beside both `bus/{day,night}` and `car/{day,night}`, `train/{day,night}` is a class.
+    if telling or len(alike) == 1 or (alike and _split_among_words(name) != "train"):
+        raise ClasslabError(
+            f"Is {root / name} a split or a class? {(telling or alike)[0]} has subfolders of the same names. "
+            f"If they are splits, name them train, val or test; if classes, rename {name}."
+        )
     if split_named(name) == "train" and min(map(len, below.values())) < 2:
         raise ClasslabError(
             f"Is {root / name} a split or a class? If a split, point data.path at it; if a class, rename it."

@@ -47,7 +47,7 @@ def csv(
     from classlab.data.photos.table import list_table
 
     columns = {"path": path_column, "label": label_column, "split": split_column}
-    photos = list_table(Path(path), columns, encoding, image_folder or "", was_lenient(past.own))
+    photos = list_table(Path(path), columns, encoding, image_folder or "", was_lenient(past.own), not past.own)
     return _dataset(photos, Path(path), size, val_fraction, test_fraction, past)
 
 

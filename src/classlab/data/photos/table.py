@@ -23,7 +23,12 @@ Line = tuple[int, list[str]]
 
 
 def list_table(
-    table: Path, columns: dict[str, str | None], encoding: str | None = None, folder: str = "", lenient: bool = False
+    table: Path,
+    columns: dict[str, str | None],
+    encoding: str | None = None,
+    folder: str = "",
+    lenient: bool = False,
+    new_run: bool = False,
 ) -> list[Photo]:
     """The table's rows. `columns` may name the path, label and split columns; otherwise their headings tell.
 
@@ -36,7 +41,7 @@ def list_table(
     places = {role: _matches(header, role, name) for role, name in columns.items()}
     if not (places["split"] or columns["split"] or lenient):
         others = (place for place in range(len(header)) if place not in places["path"] + places["label"])
-        places["split"] = [place for place in others if _holds_splits(lines, place)]
+        places["split"] = [place for place in others if _holds_splits(lines, place, new_run)]
     for role, found in places.items():
         if len(found) > 1 or (columns[role] and not found):
             choices = ", ".join(header[place] for place in found or range(len(header)))
@@ -117,10 +122,12 @@ def _rows(table: Path, text: str, delimiter: str, lenient: bool) -> Iterator[Lin
         ) from None
 
 
-def _holds_splits(lines: list[Line], place: int) -> bool:
+def _holds_splits(lines: list[Line], place: int, new_run: bool) -> bool:
     """Most cells are enough, so that a blank or mistyped one is refused and does not hide the column."""
     splits = [split for _, cells in lines if cells[place:] and (split := split_named(cells[place]))]
-    return {"train"} < set(splits) and len(splits) > len(lines) / 2
+    # The rest of a column of `Training` may be `PublicTest`, which a new run must refuse and not train on.
+    has_others = len(set(splits)) > 1 or (new_run and len(splits) < len(lines))
+    return "train" in splits and has_others and len(splits) > len(lines) / 2
 
 
 def _matches(header: list[str], role: str, name: str | None) -> list[int]:
