@@ -61,6 +61,9 @@ class Number:
         greater = code.fcmp_ordered(">", self.value, other.value)
         return Number(code.or_(greater, code.fcmp_unordered("uno", self.value, self.value)))
 
+    def nonzero(self) -> Number:
+        return Number(recorder.get().fcmp_unordered("!=", self.value, self.like(0)))
+
     def integer(self) -> Number:
         return Number(recorder.get().fptosi(self.value, INTEGER))
 

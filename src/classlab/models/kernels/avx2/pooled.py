@@ -19,8 +19,10 @@ from classlab.models.kernels.avx2.language import (
     REGISTER,
     Array,
     Number,
+    at_most,
     filled,
     loop,
+    scratch,
     variable,
     where,
     zeros,
@@ -30,6 +32,7 @@ TIME_SHARE = 0.6  # about what it takes of the time of PyTorch's two layers
 MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
 MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
 MAX_PIECES = 10  # registers that a loop over pools keeps to itself
+MAX_LISTED = 256  # pools at a time
 JOB_FILTERS = 32  # at most; an image serves them all while it is in the cache
 
 
@@ -96,11 +99,12 @@ def _to_images(
     image: Number, upstream: Array, winners: Array, filters: Array, out: Array, size: int, channels: int
 ) -> None:
     for output in loop(filters.shape[0]):
-        for pieces in _pieces(size, size * channels):
-            weights = [filters[output, line].after(at).load(min(REGISTER, size * channels - at)) for line, at in pieces]
-            for gradient, patch in _winners(upstream[image], winners[image], output, out[image]):
-                for (line, at), vector in zip(pieces, weights, strict=True):
-                    patch[line].after(at).add(vector * gradient)
+        for pools in _live_pools(upstream[image], winners[image], output):
+            for pieces in _pieces(size, length := size * channels):
+                weights = [filters[output, line].after(at).load(min(REGISTER, length - at)) for line, at in pieces]
+                for gradient, patch in _winners(pools, out[image]):
+                    for (line, at), vector in zip(pieces, weights, strict=True):
+                        patch[line].after(at).add(vector * gradient)
 
 
 def _to_filters(
@@ -113,13 +117,14 @@ def _to_filters(
     totals = zeros(JOB_FILTERS, size, len(starts) * REGISTER)
     for image in loop(images.shape[0]):
         for output in loop(count):
-            for pieces in _pieces(size, length):
-                sums = [variable(filled(0, lanes)) for _ in pieces]
-                for gradient, patch in _winners(upstream[image], winners[image], first + output, images[image]):
+            for pools in _live_pools(upstream[image], winners[image], first + output):
+                for pieces in _pieces(size, length):
+                    sums = [variable(filled(0, lanes)) for _ in pieces]
+                    for gradient, patch in _winners(pools, images[image]):
+                        for (line, at), total in zip(pieces, sums, strict=True):
+                            total.add(patch[line].after(starts[at]).load(lanes) * gradient)
                     for (line, at), total in zip(pieces, sums, strict=True):
-                        total.add(patch[line].after(starts[at]).load(lanes) * gradient)
-                for (line, at), total in zip(pieces, sums, strict=True):
-                    totals[output, line, at].add(total.load(lanes))
+                        totals[output, line, at].add(total.load(lanes))
     for output in loop(count):
         for line in loop(size):
             for at, start in starts.items():
@@ -135,7 +140,21 @@ def _pieces(size: int, length: int) -> Iterator[list[tuple[Number, int]]]:
             yield [(line + below, at) for below, at in group]
 
 
-def _winners(upstream: Array, winners: Array, output: Number, image: Array) -> Iterator[tuple[Number, Array]]:
-    """For each pool of an image, its gradient and the patch that won it."""
-    for pool in loop(upstream.shape[0]):
-        yield upstream[pool, output].load(), image.after(winners[pool, output].load().integer())
+def _live_pools(upstream: Array, winners: Array, output: Number) -> Iterator[Array]:
+    """Lists of a filter's pools in an image, as gradients and winners, without those that a ReLU has silenced."""
+    pools, listed = upstream.shape[0], scratch(MAX_LISTED, 2)
+    for first in loop(pools, MAX_LISTED):
+        count = variable(filled(0, 1))
+        for pool in loop(at_most(pools - first, MAX_LISTED)):
+            # A silent pool is overwritten by the next, because a branch here could not be foreseen.
+            gradient, place = upstream[first + pool, output].load(), listed[count.load().integer()]
+            place[0].store(gradient)
+            place[1].store(winners[first + pool, output].load())
+            count.add(where(gradient.nonzero(), filled(1, 1), filled(0, 1)))
+        yield Array(listed.value, [count.load().integer(), 2], listed.strides)
+
+
+def _winners(pools: Array, image: Array) -> Iterator[tuple[Number, Array]]:
+    """For each pool, its gradient and the patch that won it."""
+    for pool in loop(pools.shape[0]):
+        yield pools[pool, 0].load(), image.after(pools[pool, 1].load().integer())
