@@ -7,6 +7,8 @@ from torch import Tensor
 from classlab.models.kernels.avx2.jit import run
 from classlab.models.kernels.avx2.language import LANES, Array, Number, at_most, filled, loop, variable
 
+AHEAD = 4  # strips, by which those that are not packed are fetched early
+
 
 def in_strips(rows: Tensor) -> Tensor:
     """A product reads its right side a strip of columns at a time."""
@@ -48,11 +50,14 @@ def _product(
         band = [at_most(number * height + below, rows - 1) for below in range(height)]  # the last row may repeat
         lines, places = [left[job, row] for row in band], [out[job, row].after(strip * LANES) for row in band]
         sums = [variable(filled(0, LANES)) for _ in band]
-        weights, coming = right[job, 0, strip], right[job, 0, strip + 1].after(number * depth * pace * int(packed))
+        weights = right[job, 0, strip]
+        coming = right[job, 0, strip + 1].after(number * depth * pace) if packed else right[job, 0, strip + AHEAD]
         for place in places:
             place.after(LANES).prefetch()
         for first in loop(depth, unroll):
             coming.after(first * pace).prefetch()
+            if isinstance(left.strides[2], int):  # its rows are contiguous, so the next band follows this one
+                lines[0].after((left.strides[1] + first) * height).prefetch()
             for inner in (first + further for further in range(unroll)):
                 vector = weights.after(inner * pitch).load(LANES)
                 for line, total in zip(lines, sums, strict=True):

@@ -14,7 +14,7 @@ from classlab.models.kernels.avx2.product import in_strips, pack, products
 MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 BATCHES = range(2, 33)  # on others, MKL is faster
 # The rows of the weights that one job takes, in each of the three products; chosen by timing.
-FOR_OUTPUT, FOR_INPUT_GRADIENT, FOR_WEIGHT_GRADIENT = 16, 64, 4
+FOR_OUTPUT, FOR_INPUT_GRADIENT, FOR_WEIGHT_GRADIENT = 16, 32, 4
 
 # These weights' gradients are not computed. Their factors, the upstream gradient and the input, are listed instead.
 postponed: ContextVar[dict[Tensor, list[tuple[Tensor, Tensor]]]] = ContextVar("postponed")
