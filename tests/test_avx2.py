@@ -222,8 +222,30 @@ def test_a_pooled_convolution_matches_the_two_layers(channels, size):
             torch.testing.assert_close(output_and_gradients(switched(plain), images), exact, atol=1e-3, rtol=1e-4)
 
 
-def test_a_pooled_convolution_passes_on_nan_and_infinity():
-    plain = nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(2))
+@pytest.mark.parametrize("frozen", ["weight", "bias"])
+def test_a_pooled_convolution_with_many_pools_may_be_partly_frozen(frozen):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(3, 40, 3), nn.MaxPool2d(2), nn.ReLU())
+    images = whole_numbers(plain, 2, 3, 50, 60)
+    getattr(plain[0], frozen).requires_grad_(False)
+    upstream = torch.empty(2, 40, 24, 29).random_(-2, 3)
+    found, expected = (
+        torch.autograd.grad(each(images), [images, each[0].bias if frozen == "weight" else each[0].weight], upstream)
+        for each in (switched(plain), plain)
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_hook_on_a_relu_after_pooling_is_called():
+    plain, images = nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(2), nn.ReLU()), torch.randn(2, 3, 8, 8)
+    fast, seen = switched(plain), []
+    fast[2].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    torch.testing.assert_close([fast(images), *seen], [plain(images), plain[:2](images)])
+
+
+@pytest.mark.parametrize("after", [nn.Identity(), nn.ReLU()])
+def test_a_pooled_convolution_passes_on_nan_and_infinity(after):
+    plain = nn.Sequential(nn.Conv2d(3, 16, 3), nn.MaxPool2d(2), after)
     images = whole_numbers(plain, 4, 3, 12, 12).detach()
     images[0, 0, 0, 0], images[1, 1, 5, 6], images[2, 2, 3, 3] = torch.nan, torch.nan, torch.inf
     torch.testing.assert_close(switched(plain)(images), plain(images), equal_nan=True)
@@ -325,6 +347,7 @@ def test_threads_do_not_change_what_the_kernels_give():
 
 LAYERS = {
     "pooled": (lambda: nn.Sequential(nn.Conv2d(3, 16, 5, padding=1), nn.MaxPool2d(2)), (4, 3, 24, 24)),
+    "rectified": (lambda: nn.Sequential(nn.Conv2d(3, 16, 5), nn.ReLU(), nn.MaxPool2d(2)), (4, 3, 24, 24)),
     "winograd": (lambda: nn.Conv2d(64, 64, 3, padding=1), (16, 64, 8, 8)),
     "strided": (lambda: nn.Conv2d(32, 64, 3, 2, 1), (16, 32, 32, 32)),
     "patches": (lambda: nn.Conv2d(256, 64, 1), (2, 256, 4, 4)),

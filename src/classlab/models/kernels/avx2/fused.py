@@ -1,4 +1,4 @@
-"""Finding the convolutions of an `nn.Sequential` that are pooled at once, or after a ReLU, which commutes with it."""
+"""Finding the convolutions of an `nn.Sequential` that are pooled at once, with or without a ReLU on either side."""
 
 from typing import Any
 
@@ -18,11 +18,12 @@ class Sequential(nn.Sequential):
         waiting = list(self)
         while waiting:
             layer = waiting.pop(0)
-            pool_at = 1 if len(waiting) > 1 and type(waiting[0]) is nn.ReLU else 0
-            chain = [layer, *waiting[: pool_at + 1]]
-            if _halves(chain[-1]) and _can_fuse(layer, input) and not any(map(_is_watched, chain)):
-                input = Pooled.apply(input, layer.weight, layer.bias, layer.padding[0])  # type: ignore[index]
-                del waiting[pool_at]  # any ReLU before it now comes after it
+            relu = any(type(each) is nn.ReLU and not _is_watched(each) for each in waiting[:2])
+            after = waiting[: 1 + relu]
+            pools = any(map(_halves, after)) and not any(map(_is_watched, [layer, *after]))
+            if pools and _can_fuse(layer, input):
+                input = Pooled.apply(input, layer.weight, layer.bias, layer.padding[0], relu)  # type: ignore[index]
+                del waiting[: len(after)]
             else:
                 input = layer(input)
         return input

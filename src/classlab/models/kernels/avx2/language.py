@@ -61,9 +61,6 @@ class Number:
         greater = code.fcmp_ordered(">", self.value, other.value)
         return Number(code.or_(greater, code.fcmp_unordered("uno", self.value, self.value)))
 
-    def nonzero(self) -> Number:
-        return Number(recorder.get().fcmp_unordered("!=", self.value, self.like(0)))
-
     def integer(self) -> Number:
         return Number(recorder.get().fptosi(self.value, INTEGER))
 
@@ -88,11 +85,20 @@ class Array:
     def load(self, lanes: int = 1) -> Number:
         return Number(recorder.get().load(self.value, typ=filled(0, lanes).value.type, align=4))
 
+    def load_integer(self) -> Number:
+        """From a `variable` that holds one."""
+        return Number(recorder.get().load(self.value, typ=INTEGER))
+
     def store(self, number: Number) -> None:
         recorder.get().store(number.value, self.value, align=4)
 
     def add(self, number: Number) -> None:
         self.store(number + Number(recorder.get().load(self.value, typ=number.value.type, align=4)))
+
+    def clear(self, floats: Index) -> None:
+        code, length = recorder.get(), Number(INTEGER(4)) * floats
+        memset = code.module.declare_intrinsic("llvm.memset", [POINTER, INTEGER])
+        code.call(memset, [self.value, ir.IntType(8)(0), length.value, ir.IntType(1)(0)])
 
     def prefetch(self) -> None:
         """Start to fetch it into the second cache. It need not exist."""
@@ -127,10 +133,8 @@ def scratch(*shape: int) -> Array:
 
 
 def zeros(*shape: int) -> Array:
-    """Of a whole number of registers."""
     array = scratch(*shape)
-    for at in loop(math.prod(shape), REGISTER):
-        array.after(at).store(filled(0, REGISTER))
+    array.clear(math.prod(shape))
     return array
 
 

@@ -5,6 +5,7 @@ a quarter of the work, and the convolution's own output, the largest tensor of a
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import batched, product
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from classlab.models.kernels.avx2.guards import or_pytorchs
 from classlab.models.kernels.avx2.jit import run
 from classlab.models.kernels.avx2.language import (
+    INTEGER,
     LANES,
     REGISTER,
     Array,
@@ -32,13 +34,14 @@ TIME_SHARE = 0.6  # about what it takes of the time of PyTorch's two layers
 MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
 MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
 MAX_PIECES = 10  # registers that a loop over pools keeps to itself
+NOBODY = -1  # the winner of a pool that a ReLU silences
 MAX_LISTED = 256  # pools at a time
 JOB_FILTERS = 32  # at most; an image serves them all while it is in the cache
 
 
 class Pooled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: int, relu: bool) -> Tensor:
         images, filters = input.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).contiguous()
         images = (F.pad(images, (0, 0, *[padding] * 4)) if padding else images).contiguous()
         (count, height, width, channels), (outputs, size, _, _) = images.shape, filters.shape
@@ -50,9 +53,9 @@ class Pooled(torch.autograd.Function):
         best = output.permute(0, 2, 3, 1)
         winners = input.new_empty(best.shape)
         ctx.padding, ctx.sizes = padding, {"size": size, "channels": channels}
-        run(_forward, count * shape[2], images, strips, best, winners, **ctx.sizes)
+        run(_forward, count * shape[2], images, strips, best, winners, relu=relu, **ctx.sizes)
         ctx.save_for_backward(input, weight, bias, images, filters, winners.view(torch.int32))  # so no hook rounds them
-        ctx.plain = lambda input, weight, bias, *_: F.max_pool2d(F.conv2d(input, weight, bias, padding=padding), 2)
+        ctx.plain = partial(_plain, padding=padding, relu=relu)
         return output[:, :outputs].clone(memory_format=torch.channels_last) if spare else output
 
     @staticmethod
@@ -60,20 +63,27 @@ class Pooled(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *_, images, filters, winners = ctx.saved_tensors
         upstream, winners = upstream.flatten(2).mT, winners.flatten(1, 2)  # as (images, pools, filters)
-        to_input = to_weight = None
+        to_input = to_weight = to_bias = None
         if ctx.needs_input_grad[0]:
-            padded, inside = images.new_zeros(images.shape), slice(ctx.padding, -ctx.padding or None)
+            padded, inside = images.new_empty(images.shape), slice(ctx.padding, -ctx.padding or None)
             run(_to_images, len(images), upstream, winners, filters, padded, **ctx.sizes)
             to_input = padded[:, inside, inside].permute(0, 3, 1, 2)
-        if ctx.needs_input_grad[1]:
-            to_filters = filters.new_empty(filters.shape)
+        if any(ctx.needs_input_grad[1:3]):
+            to_filters, to_bias = filters.new_empty(filters.shape), filters.new_empty(len(filters))
             jobs = max(torch.get_num_threads(), -(-len(filters) // JOB_FILTERS))
-            run(_to_filters, jobs, upstream, winners, images, to_filters, jobs, **ctx.sizes)
+            run(_to_filters, jobs, upstream, winners, images, to_filters, to_bias, jobs, **ctx.sizes)
             to_weight = to_filters.permute(0, 3, 1, 2)
-        return to_input, to_weight, upstream.sum((0, 1)) if ctx.needs_input_grad[2] else None, None
+        return to_input, to_weight, to_bias if ctx.needs_input_grad[2] else None, None, None
 
 
-def _forward(job: Number, images: Array, strips: Array, best: Array, winners: Array, size: int, channels: int) -> None:
+def _plain(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Tensor, padding: int, relu: bool) -> Tensor:
+    output = F.max_pool2d(F.conv2d(input, weight, bias, padding=padding), 2)
+    return output.relu() if relu else output
+
+
+def _forward(
+    job: Number, images: Array, strips: Array, best: Array, winners: Array, size: int, channels: int, relu: bool
+) -> None:
     """A job is one row of pools. A strip is the weights of LANES filters, and then their biases."""
     image, row, pitch, length = job // best.shape[1], job % best.shape[1], images.strides[1], size * channels
     for strip in loop(strips.shape[0]):
@@ -85,9 +95,10 @@ def _forward(job: Number, images: Array, strips: Array, best: Array, winners: Ar
                     weights = strips[strip].after((line * length + at) * LANES).load(LANES)
                     for corner, total in zip(corners, sums, strict=True):
                         total.add(weights * images[image, line].after(corner + at).load())
-            (most, winner), *others = (
+            # A ReLU is one more rival, which wins its ties.
+            (most, winner), *others = [(filled(0, LANES), filled(NOBODY, LANES))] * relu + [
                 (total.load(LANES), filled(0, LANES) + corner) for total, corner in zip(sums, corners, strict=True)
-            )
+            ]
             for value, place in others:
                 wins = value.beats(most)
                 most, winner = where(wins, value, most), where(wins, place, winner)
@@ -98,6 +109,7 @@ def _forward(job: Number, images: Array, strips: Array, best: Array, winners: Ar
 def _to_images(
     image: Number, upstream: Array, winners: Array, filters: Array, out: Array, size: int, channels: int
 ) -> None:
+    out[image].clear(out.strides[0])  # here, so that it is in this core's cache
     for output in loop(filters.shape[0]):
         for pools in _live_pools(upstream[image], winners[image], output):
             for pieces in _pieces(size, length := size * channels):
@@ -108,16 +120,29 @@ def _to_images(
 
 
 def _to_filters(
-    job: Number, upstream: Array, winners: Array, images: Array, out: Array, jobs: Number, size: int, channels: int
+    job: Number,
+    upstream: Array,
+    winners: Array,
+    images: Array,
+    out: Array,
+    biases: Array,
+    jobs: Number,
+    size: int,
+    channels: int,
 ) -> None:
     first, length = job * out.shape[0] // jobs, size * channels
     count, lanes = (job + 1) * out.shape[0] // jobs - first, min(REGISTER, length)
     # A line's last piece overlaps the one before it, because a part of a register is slow to load.
     starts = {at: min(at, length - lanes) for at in range(0, length, REGISTER)}
     totals = zeros(JOB_FILTERS, size, len(starts) * REGISTER)
+    bias_totals = zeros(JOB_FILTERS)
     for image in loop(images.shape[0]):
         for output in loop(count):
             for pools in _live_pools(upstream[image], winners[image], first + output):
+                bias_total = variable(filled(0, 1))
+                for gradient, _ in _winners(pools, images[image]):
+                    bias_total.add(gradient)
+                bias_totals[output].add(bias_total.load())
                 for pieces in _pieces(size, length):
                     sums = [variable(filled(0, lanes)) for _ in pieces]
                     for gradient, patch in _winners(pools, images[image]):
@@ -126,6 +151,7 @@ def _to_filters(
                     for (line, at), total in zip(pieces, sums, strict=True):
                         totals[output, line, at].add(total.load(lanes))
     for output in loop(count):
+        biases[first + output].store(bias_totals[output].load())
         for line in loop(size):
             for at, start in starts.items():
                 out[first + output, line].after(start).store(totals[output, line, at].load(lanes))
@@ -144,14 +170,14 @@ def _live_pools(upstream: Array, winners: Array, output: Number) -> Iterator[Arr
     """Lists of a filter's pools in an image, as gradients and winners, without those that a ReLU has silenced."""
     pools, listed = upstream.shape[0], scratch(MAX_LISTED, 2)
     for first in loop(pools, MAX_LISTED):
-        count = variable(filled(0, 1))
+        count = variable(Number(INTEGER(0)))
         for pool in loop(at_most(pools - first, MAX_LISTED)):
             # A silent pool is overwritten by the next, because a branch here could not be foreseen.
-            gradient, place = upstream[first + pool, output].load(), listed[count.load().integer()]
-            place[0].store(gradient)
-            place[1].store(winners[first + pool, output].load())
-            count.add(where(gradient.nonzero(), filled(1, 1), filled(0, 1)))
-        yield Array(listed.value, [count.load().integer(), 2], listed.strides)
+            winner, place = winners[first + pool, output].load(), listed[count.load_integer()]
+            place[0].store(upstream[first + pool, output].load())
+            place[1].store(winner)
+            count.add(at_most(winner.integer() - NOBODY, 1))
+        yield Array(listed.value, [count.load_integer(), 2], listed.strides)
 
 
 def _winners(pools: Array, image: Array) -> Iterator[tuple[Number, Array]]:
