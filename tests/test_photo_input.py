@@ -172,6 +172,7 @@ def test_classes_may_have_a_splits_word_in_their_names(names):
         "test/ants test/bees original/ants original/bees augmented/ants augmented/bees",
         "test/ants test/bees learn/ants learn/bees outputs/run1",
         "test/ants test/bees ants Bees",
+        "train/ants train/bees valimgs/ants valimgs/bees testimgs/ants testimgs/bees",
     ],
 )
 def test_splits_among_other_folders_are_not_taken_for_classes(folders):

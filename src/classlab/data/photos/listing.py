@@ -15,7 +15,7 @@ SPLIT_WORDS = {
     "val": "val|valid|validate|validation|validating|dev|eval|evaluation",
     "test": "test|testing|holdout",
 }
-HELD_OUT_HINTS = "public|private|held|unseen"  # too vague to name a split
+HELD_OUT_HINTS = "^(val|eval|dev|test|train)|public|private|held|holdout|unseen"  # too vague to name a split
 
 
 @dataclass(slots=True)
