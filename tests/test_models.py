@@ -1,6 +1,7 @@
 import argparse
 import re
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,47 @@ def test_another_networks_weights_are_refused(saved, wanted, cause):
     state = prefixed("model.", torchvision.models.get_model(saved).state_dict())
     with pytest.raises(ClasslabError, match=f"fit {wanted} .*{cause}"):
         from_file(state, "model=timm", f"model.name={wanted}")
+
+
+def test_torchvisions_own_networks_take_a_file_but_not_a_deeper_ones():
+    overrides = "model=timm", "model._target_=torchvision.models.resnet18"
+    state = scrambled(torchvision.models.resnet18(num_classes=7))
+    found = from_file(state, *overrides)
+    torch.testing.assert_close(found, {name: state[name] for name in state if "fc." not in name}, rtol=0, atol=0)
+    with pytest.raises(ClasslabError, match=r"deeper network, with layer1\.2\.conv1"):
+        from_file(torchvision.models.resnet34().state_dict(), *overrides)
+    chosen = recipe(*overrides, "model.weights=weights.pth", "data.limit=20", "model.pretrained=true")
+    assert build_classifier(chosen, load_data(chosen), begun=True).backbone.layer1[1].bn1.weight.eq(1).all()
+
+
+def staged(depths):
+    stages = (torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 1) for _ in range(depth))) for depth in depths)
+    return torch.nn.Sequential(OrderedDict(stages=torch.nn.Sequential(*stages), flatten=torch.nn.Flatten()))
+
+
+def test_only_a_files_last_layers_may_go_unused():
+    overrides = "model=timm", "model._target_=test_models.staged", "+model.depths=[2,2]"
+    state = staged([2, 3, 1]).state_dict()
+    found = from_file(state, *overrides)
+    assert len(found) == 8 and all(torch.equal(found[name], state[name]) for name in found)
+    with pytest.raises(ClasslabError, match="deeper network"):
+        from_file(staged([3, 2]).state_dict(), *overrides)
+
+
+class HeadFirst(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.Linear(4, 7))
+        self.features = staged([1])
+
+    def forward(self, images):
+        return self.top(self.features(images))
+
+
+def test_a_files_head_is_no_skipped_layer():
+    (network := HeadFirst())(torch.zeros(1, 3, 32, 32))
+    found = from_file(network.state_dict(), "model=timm", "model._target_=test_models.HeadFirst", "data.image_size=32")
+    assert torch.equal(found["top.0.weight"], network.top[0].weight)
 
 
 def test_a_runs_checkpoint_and_a_damaged_file_are_no_starting_weights(train):

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +14,7 @@ from torch import nn
 from classlab.data.split import Dataset, channel_statistics
 from classlab.errors import ClasslabError, first_line
 from classlab.models.classifier import Classifier, Preprocessing, build_network
-from classlab.models.foreign import load_foreign
+from classlab.models.foreign import Loaded, load_foreign
 from classlab.models.store import StoredModel, is_ours, model_file, read_model
 from classlab.models.whitening import whiten
 from classlab.recipe import Recipe
@@ -33,7 +35,9 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
     config = recipe.model
     file = model_file(config.weights) if config.weights else None
     earlier = _earlier_model(recipe)
-    foreign = str(file) if file and not earlier else None
+    # torchvision's `weights` names a download, never a file.
+    loads_itself = config.takes("weights") and not config.target.startswith("torchvision.")
+    foreign = str(file) if file and loads_itself and not earlier else None
     height, width, channels = data.train.store.shape[1:]
     size = recipe.data.image_size or min(max(height, width, config.min_size), config.max_size)
     if earlier:
@@ -48,6 +52,7 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
     with _fitting(file, recipe):
         pretrained = config.pretrained and not file
         network = build_network(config, channels, size, len(data.classes), pretrained, foreign)
+        names = set(network.state_dict())  # while it still has its head
         mean, std = _normalization(recipe, data, network, earlier)
         preprocessing = Preprocessing(
             stored_shape=(height, width, data.train.store.shape[-1]),
@@ -71,8 +76,8 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
             new_head = {} if earlier.classes == data.classes else model.head.state_dict(prefix="head.")
             model.load_state_dict(earlier.weights | new_head)
             _warn_of_changes(earlier, model)
-        elif file and not config.takes("weights"):
-            load_foreign(file, lambda weights: (network, network.load_state_dict(weights, strict=False).missing_keys))
+        elif file and not loads_itself:
+            load_foreign(file, partial(_load, network, names, begun))
     if recipe.trainer.start_scale < 1:
         _require_any_size(model, round(size * recipe.trainer.start_scale))
     return model
@@ -81,6 +86,12 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
 def _earlier_model(recipe: Recipe) -> StoredModel | None:
     file = model_file(recipe.model.weights) if recipe.model.weights else None
     return read_model(file) if file and is_ours(file) else None
+
+
+def _load(network: nn.Module, names: set[str], begun: bool, weights: dict[str, Any]) -> Loaded:
+    missing, surplus = network.load_state_dict(weights, strict=False)
+    # A run that has begun may go on, whatever it left over.
+    return network, missing, [name for name in surplus if name not in names and not begun]
 
 
 def _warn_of_changes(earlier: StoredModel, model: Classifier) -> None:

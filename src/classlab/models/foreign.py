@@ -2,8 +2,12 @@
 
 import argparse
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +25,34 @@ class Misfit(RuntimeError):
     """The weights were made for another network."""
 
 
-def load_foreign(file: Path, load: Callable[[dict[str, Any]], tuple[nn.Module, list[str]]]) -> nn.Module:
-    """The network that `load` fills from the file. It returns that, and the names that it found no weights for."""
+type Loaded = tuple[nn.Module, list[str], list[str]]  # a network, the names that a file lacks, and those left over
+
+
+def load_foreign(file: Path, load: Callable[[dict[str, Any]], Loaded]) -> nn.Module:
+    """The network that `load` fills from the file."""
     failures: list[tuple[float, str]] = []
     for weights in _unwrappings(_read(file)):
         try:
-            network, missing = load(weights)
-        except Misfit:
-            raise
+            network, missing, surplus = load(weights)
         except Exception as error:  # timm's conversions raise all sorts on names that they do not expect
             failures.append((0 if "size mismatch" in str(error) else math.inf, str(error)))
             continue
         if not missing:
+            _refuse_skipped_layers(list(network.state_dict()), surplus)
             return network
         failures.append((len(missing), f"it lacks {len(missing):,} of the backbone's tensors, such as {missing[0]}"))
     raise Misfit(min(failures, key=lambda failure: failure[0])[1])
+
+
+def _refuse_skipped_layers(names: list[str], surplus: list[str]) -> None:
+    """ResNet-18 finds all its tensors in ResNet-34's file. Only at a network's end may further layers go unused."""
+    unnumbered = partial(re.sub, r"\b\d+\b", "")
+    kinds = set(map(unnumbered, names))
+    paths = [name.split(".") for name in names]
+    for name in (name for name in surplus if unnumbered(name) in kinds):
+        shared = [len(list(takewhile(bool, map(eq, name.split("."), path, strict=False)))) for path in paths]
+        if shared[-1] < max(shared):  # its nearest neighbours are not the network's last layers
+            raise Misfit(f"it is of a deeper network, with {name}")
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Backbones from timm."""
 
 import logging
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,7 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from classlab import hub
 from classlab.errors import ClasslabError, did_you_mean
-from classlab.models.foreign import Misfit, load_foreign
+from classlab.models.foreign import Loaded, load_foreign
 
 
 def timm_config(name: str) -> Any:
@@ -47,7 +46,7 @@ def timm_backbone(
     return create(pretrained=True, pretrained_cfg_overlay={"file": str(file), "custom_load": False})
 
 
-def _create_from(create: Callable[..., nn.Module], weights: dict[str, Any]) -> tuple[nn.Module, list[str]]:
+def _create_from(create: Callable[..., nn.Module], weights: dict[str, Any]) -> Loaded:
     """timm converts and loads weights as it creates a network, and does not return what failed to match."""
     outcomes: dict[nn.Module, Any] = {}
 
@@ -63,8 +62,4 @@ def _create_from(create: Callable[..., nn.Module], weights: dict[str, Any]) -> t
     del network.pretrained_cfg["state_dict"]  # a second copy of the weights
     # Parts of timm's head, such as its norm, stay in the network, and a file need not have them.
     missing, surplus = ([name for name in names if not name.startswith("head.")] for names in outcomes[network])
-    unnumbered = partial(re.sub, r"\.\d+\.", "..")
-    kinds = set(map(unnumbered, network.state_dict()))
-    if not missing and (deeper := [name for name in surplus if unnumbered(name) in kinds]):
-        raise Misfit(f"it is of a deeper network, with {deeper[0]}")
-    return network, missing
+    return network, missing, surplus
