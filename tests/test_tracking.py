@@ -32,13 +32,17 @@ def test_images_go_only_when_asked(train):
     )
 
 
-def test_a_resume_keeps_the_id(train, cli, monkeypatch):
+def test_a_resume_keeps_the_id_and_the_whole_curve(train, cli, monkeypatch):
     end_epoch = Trainer._end_epoch
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_end_epoch", lambda *rest: end_epoch(*rest) or signal.raise_signal(signal.SIGTERM))
         train("logger=wandb", code=143)
     cli("train", "resume=run")
     assert {path.name for path in Path("run/wandb").glob("off*/*.wandb")} == {f"run-{summary('run')['id']}.wandb"}
+    logged = wandb_read("history", "run/wandb", "--keys", "epoch,val_accuracy")["rows"]
+    assert [(row["epoch"], row["val_accuracy"]) for row in logged] == [
+        (row["epoch"], row["val_accuracy"]) for row in epoch_rows("run")
+    ]
 
 
 def test_a_failure_in_the_client_never_stops_training(train, monkeypatch):

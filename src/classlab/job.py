@@ -156,7 +156,7 @@ class Job:
             display.show_plan(self.run.summary(), self.run)
             if state.epoch or state.losses:
                 console.print(f"Continuing after {state.epoch} epochs and {len(state.losses)} steps.")
-            self.tracker.start(self.recipe, self.launch)
+            self.tracker.start(self.recipe, self.launch, state.rows)
         try:
             trainer.fit()
         finally:  # a run that stops early still leaves its best model so far

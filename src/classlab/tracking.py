@@ -29,7 +29,8 @@ class Tracker:
         self.client: Any = None  # the W&B run, while there is one
         self.where: str | None = None  # its address, or the command that uploads it
 
-    def start(self, recipe: Recipe, launch: Launch) -> None:
+    def start(self, recipe: Recipe, launch: Launch, rows: list[Row]) -> None:
+        """`rows` are those so far. W&B lacks the last ones after a kill, and all in a new offline file."""
         if not recipe.logger.enabled:
             return
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -45,6 +46,8 @@ class Tracker:
                 self._open(recipe, launch, "offline")
                 folder = shlex.quote(str(self.run.folder / "wandb"))
                 self.where = f"offline; upload with: wandb sync {folder}/offline-run-*"
+            if self.client and rows:
+                self.log_rows(rows[self.client.step :])
 
     def log_rows(self, rows: list[Row]) -> None:
         if self.client:
@@ -138,7 +141,7 @@ class Tracker:
                 x_disable_stats=True,
             ),
         )
-        # Our own axes, because an offline run that resumes counts its rows from zero again.
+        # Our own axes, because W&B's counts rows, of which some are steps and some epochs.
         self.client.define_metric("*", step_metric="epoch", step_sync=False)
         for name in ("loss", "lr"):
             self.client.define_metric(name, step_metric="step", step_sync=False)
