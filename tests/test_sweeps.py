@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import statistics
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -122,6 +123,29 @@ def test_stopping_a_sweep_checkpoints_and_leaves_no_process(number):
     if number == signal.SIGINT:
         assert code == 130 and finish(spawn(*shlex.split(output.splitlines()[-1])[2:]))[0] == 0
         assert [run.status() for run in runs()] == ["finished"] * 3
+
+
+def test_ctrl_c_during_a_sweeps_imports_is_quiet():
+    process = sweep(*SLOW, "seed=0,1", start_new_session=True)
+
+    def server_loads_torch():
+        with suppress(psutil.Error):
+            children = psutil.Process(process.pid).children()
+            return any("libtorch" in loaded.path for child in children for loaded in child.memory_maps())
+
+    wait_for(server_loads_torch)
+    os.killpg(process.pid, signal.SIGINT)
+    code, output = finish(process)
+    assert code == 130 and "Traceback" not in output, output
+
+
+def test_seeds_fold_however_their_device_was_named(train, cli):
+    for seed, device in enumerate(["auto", "cpu"]):
+        folder = train(f"seed={seed}", "trainer.device=cpu", name=f"runs/{seed}")
+        config = Run(folder).config_path
+        config.write_text(config.read_text().replace("device: cpu", f"device: {device}"))
+    (row,) = csv.DictReader(io.StringIO(cli("compare", "runs", "--format=csv").out))
+    assert "trainer.device" not in row
 
 
 @pytest.fixture

@@ -41,8 +41,12 @@ def preload(recipes: Sequence[Recipe]) -> None:
     modules += ["wandb"] * any(recipe.logger.enabled for recipe in recipes)
     modules += ["timm"] * any(recipe.model.target.endswith("timm_backbone") for recipe in recipes)
     PROCESSES.set_forkserver_preload([*modules, __name__])
-    with patch.dict(os.environ, TTY_COMPATIBLE="0"):  # jobs write to their logs, so rich must not use colour
-        forkserver.ensure_running()
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # it inherits that, or Ctrl-C would break its imports
+    try:
+        with patch.dict(os.environ, TTY_COMPATIBLE="0"):  # jobs write to their logs, so rich must not use colour
+            forkserver.ensure_running()
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def visible_gpus() -> list[str]:

@@ -92,7 +92,10 @@ def compare(runs: Iterable[Run]) -> Comparison:
     outcomes, by_data, problems = [], defaultdict(list), []
     for run in runs:
         try:
-            outcomes.append(Outcome(run, run.recipe().settings(), run.summary(), run.status()))
+            settings, summary = run.recipe().settings(), run.summary()
+            if "hardware" in summary:  # seeds on `auto`, `cuda:0` and `cuda:1` belong in one row
+                settings["trainer.device"] = summary["hardware"]["device"].partition(":")[0]
+            outcomes.append(Outcome(run, settings, summary, run.status()))
         except ClasslabError as error:
             problems.append(str(error))
     latest = {_trial(outcome): outcome.run for outcome in outcomes if outcome.status == "finished"}
