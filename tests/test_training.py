@@ -197,6 +197,16 @@ def test_a_step_stays_on_the_device_and_never_reads_it(optimizer):
     assert {output.device for output in stepper(batch.inputs, batch.labels, 1.0, 4)} == {device}
 
 
+def test_a_split_reaches_its_device_whole(monkeypatch):
+    class Elsewhere(str):
+        type = "cuda"
+
+    monkeypatch.setattr("classlab.data.split._free_memory", lambda _: 2**30)
+    split = Split.whole(torch.rand(3000, 4), torch.arange(3000) % 7).limited(2500)
+    sent = split.to(Elsewhere("cpu"))
+    assert torch.equal(sent.store, split.store[split.rows]) and torch.equal(sent.rows, torch.arange(2500))
+
+
 @pytest.mark.parametrize(("flags", "expected"), [("avx2 fma", "fp32"), ("avx512f avx512_bf16", "bf16")])
 def test_precision_follows_the_processor(monkeypatch, flags, expected):
     monkeypatch.setattr("classlab.hardware._cpu_info", lambda _: flags)

@@ -14,6 +14,7 @@ from classlab.errors import ClasslabError
 from classlab.run import FileRecord
 
 VAL_FRACTION = 0.1
+SENT_AT_ONCE = 1024  # items; a whole split may fit the device, and not the memory that a job is allowed
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ class Split:
         """On `device` if it fits there with room left to train, and otherwise where it is."""
         if device.type == "cpu" or len(self) * self.store[0].nbytes > _free_memory(device) / 4:
             return self
-        store = self.store[self.rows].to(device)
+        store = self.store.new_empty(len(self), *self.store.shape[1:], device=device)
+        for part, batch in zip(store.split(SENT_AT_ONCE), self.batches(SENT_AT_ONCE), strict=True):
+            part.copy_(batch)
         rows = torch.arange(len(self), device=device)
         return replace(self, store=store, rows=rows, labels=self.labels.to(device))
 
