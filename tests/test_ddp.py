@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import socket
@@ -56,9 +57,24 @@ def test_all_ranks_exit_when_one_stops_and_the_run_resumes_exactly():
         wait_for(lambda epochs=epochs: summary("run").get("epochs_done", 0) >= epochs)
         ranks = psutil.Process(process.pid).children()
         ranks[-1].send_signal(number)
-        assert finish(process)[0] != 0 and not any(rank.is_running() for rank in ranks)
+        code, output = finish(process)
+        assert code != 0 and not any(rank.is_running() for rank in ranks)
+        assert number == signal.SIGKILL or re.search(
+            r"^torchrun --nproc-per-node 2 \S+train.py .* resume=run$", output, re.M
+        )
     assert finish(torchrun(2, TINY[0], "resume=run"))[0] == 0
     assert_same_run("whole", "run")
+
+
+def test_a_sweep_is_refused_under_torchrun(cli, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    assert "torchrun is for one run" in cli("train", "-m", "seed=0,1", code=1).err and not Path("outputs").exists()
+
+
+def test_an_unused_parameter_is_named_as_the_cause():
+    code, output = finish(torchrun(2, *PLAIN, "logger=none", "model._target_=tiny_models.with_a_spare"))
+    assert code != 0 and "every step must use all parameters" in output, output
 
 
 def test_more_ranks_resume_an_epoch_that_is_a_step_shorter_for_them(cli, interrupt):

@@ -28,6 +28,12 @@ class TinyNet(nn.Sequential):
         )
 
 
+def with_a_spare(in_channels, num_classes, pretrained, batch_norm, dropout):
+    network = TinyNet(in_channels, num_classes, pretrained, batch_norm, dropout)
+    network.spare = nn.Parameter(torch.ones(1))
+    return network
+
+
 def spying_schedule(epoch, epochs):
     """A constant rate that notes which GPU its process was given."""
     Path(f"device-of-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])

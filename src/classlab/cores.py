@@ -20,3 +20,8 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
             if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
+
+
+def team_size() -> int:
+    """How many processes torchrun has started for this run."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1

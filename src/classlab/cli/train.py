@@ -1,5 +1,6 @@
 """`classlab train`: one run, a resumed run, or whatever else Hydra's command line asks for."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from classlab.cli.compose import (
     to_recipe,
 )
 from classlab.cli.hydra_app import run_hydra
+from classlab.cores import team_size
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
 from classlab.run import Run
@@ -21,7 +23,7 @@ from classlab.terminal import warn
 
 def main(arguments: list[str]) -> None:
     overrides, config_dirs, flags = split_arguments(arguments)
-    program = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "classlab train"
+    program = _program()
     if not flags and any(item.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for item in overrides):
         flags = ["--multirun"]  # Hydra uses a launcher only for sweeps, so this is a sweep of one
         if any(item.startswith("hydra.run.dir=") for item in overrides):
@@ -33,6 +35,8 @@ def main(arguments: list[str]) -> None:
         raise ClasslabError("resume= continues one run, here. To continue a sweep, repeat it with its hydra.sweep.dir.")
     else:
         sweep = bool({"-m", "--multirun"} & set(flags))
+        if sweep and team_size() > 1:
+            raise ClasslabError("torchrun is for one run. Start a sweep without it: its jobs share out the GPUs.")
         if sweep and any(item.startswith("hydra.run.dir=") for item in overrides):
             warn("hydra.run.dir has no effect on a sweep, whose folder is hydra.sweep.dir.")
         refuse_overruled_groups(overrides, config_dirs)
@@ -55,6 +59,16 @@ def train_one(overrides: list[str], config_dirs: list[Path], program: str = "cla
     from classlab.job import train  # brings in torch, which a refusal should not wait for
 
     return train(recipe, folder, Launch(program, [item for item in typed if not item.startswith("hydra")], config_dirs))
+
+
+def _program() -> str:
+    """The start of a command that would run as this one does."""
+    script = sys.argv[0] if Path(sys.argv[0]).name == "train.py" else None
+    if (processes := team_size()) == 1:
+        return f"python {script}" if script else "classlab train"
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    nodes = f" --nnodes {processes // here}" * (here < processes)
+    return f"torchrun{nodes} --nproc-per-node {here} {script or '-m classlab train'}"
 
 
 def _resumed(overrides: list[str]) -> str | None:

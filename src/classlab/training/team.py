@@ -1,6 +1,5 @@
 """The processes that torchrun started for one run. A process on its own is a team of one."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from classlab.cores import team_size
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Team:
 
 @contextmanager
 def join_team(device: torch.device) -> Iterator[Team]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+    if team_size() == 1:
         yield Team()
         return
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
