@@ -172,6 +172,28 @@ def test_torchvisions_own_networks_take_a_file_but_not_a_deeper_ones():
     assert build_classifier(chosen, load_data(chosen), begun=True).backbone.layer1[1].bn1.weight.eq(1).all()
 
 
+def test_a_network_that_wants_version_marks_loads_trains_and_opens(train):
+    state = torchvision.models.mnasnet0_5().state_dict()
+    torch.save({name: state[name] for name in state if "num_batches" not in name}, "weights.pth")
+    overrides = "model=timm", "model._target_=torchvision.models.mnasnet0_5", "data.image_size=32"
+    folder = train(*overrides, "model.weights=weights.pth", "strategy=frozen", "trainer.dry_run=true")
+    assert torch.equal(weights(folder)["backbone.layers.0.weight"], state["layers.0.weight"])
+
+
+def test_a_target_may_share_its_name_with_a_module():
+    assert recipe("model._target_=torchvision.models.googlenet").model.function() is torchvision.models.googlenet
+
+
+def transformer(num_layers):
+    return torchvision.models.VisionTransformer(32, 16, num_layers, 1, 8, 8)
+
+
+def test_a_deeper_transformers_file_is_refused():
+    overrides = "model=timm", "model._target_=test_models.transformer", "+model.num_layers=1", "data.image_size=32"
+    with pytest.raises(ClasslabError, match=r"deeper network, with \S+encoder_layer_1"):
+        from_file(transformer(2).state_dict(), *overrides)
+
+
 def staged(depths):
     stages = (torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 1) for _ in range(depth))) for depth in depths)
     return torch.nn.Sequential(OrderedDict(stages=torch.nn.Sequential(*stages), flatten=torch.nn.Flatten()))

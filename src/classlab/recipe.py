@@ -50,7 +50,10 @@ class Component(Section):
 
     def function(self) -> Callable[..., Any]:
         try:
-            return pkgutil.resolve_name(self.target)
+            found = pkgutil.resolve_name(self.target)
+            if inspect.ismodule(found):  # as torchvision's `googlenet` is, beside the function of that name
+                found = pkgutil.resolve_name(":".join(self.target.rsplit(".", 1)))
+            return found
         except (ImportError, AttributeError, ValueError) as error:
             raise ClasslabError(
                 f"Cannot import _target_ {self.target}: {error}. Check the name, and that PYTHONPATH reaches it."

@@ -15,7 +15,7 @@ from classlab.data.split import Dataset, channel_statistics
 from classlab.errors import ClasslabError, first_line
 from classlab.models.classifier import Classifier, Preprocessing, build_network
 from classlab.models.foreign import Loaded, load_foreign
-from classlab.models.store import StoredModel, is_ours, model_file, read_model
+from classlab.models.store import StoredModel, is_ours, load_weights, model_file, read_model
 from classlab.models.whitening import whiten
 from classlab.recipe import Recipe
 from classlab.terminal import warn
@@ -74,7 +74,7 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
             whiten(model, sample.inputs(torch.arange(len(sample))))
         if earlier:
             new_head = {} if earlier.classes == data.classes else model.head.state_dict(prefix="head.")
-            model.load_state_dict(earlier.weights | new_head)
+            load_weights(model, earlier.weights | new_head)
             _warn_of_changes(earlier, model)
         elif file and not loads_itself:
             load_foreign(file, partial(_load, network, names, begun))
@@ -89,7 +89,8 @@ def _earlier_model(recipe: Recipe) -> StoredModel | None:
 
 
 def _load(network: nn.Module, names: set[str], begun: bool, weights: dict[str, Any]) -> Loaded:
-    missing, surplus = network.load_state_dict(weights, strict=False)
+    missing, surplus = load_weights(network, weights, strict=False)
+    missing = [name for name in missing if not name.endswith("num_batches_tracked")]  # older files have none
     # A run that has begun may go on, whatever it left over.
     return network, missing, [name for name in surplus if name not in names and not begun]
 

@@ -46,7 +46,7 @@ def load_foreign(file: Path, load: Callable[[dict[str, Any]], Loaded]) -> nn.Mod
 
 def _refuse_skipped_layers(names: list[str], surplus: list[str]) -> None:
     """ResNet-18 finds all its tensors in ResNet-34's file. Only at a network's end may further layers go unused."""
-    unnumbered = partial(re.sub, r"\b\d+\b", "")
+    unnumbered = partial(re.sub, r"\d+", "")
     kinds = set(map(unnumbered, names))
     paths = [name.split(".") for name in names]
     for name in (name for name in surplus if unnumbered(name) in kinds):

@@ -83,8 +83,16 @@ def load_model(location: str | Path, config_dirs: Sequence[Path] = (), trusted_t
     with _readable(path):
         network = build_network(stored.architecture, *shape, pretrained=False)
         model = Classifier(stored.architecture, network, stored.preprocessing, stored.classes)
-        model.load_state_dict(stored.weights)
+        load_weights(model, stored.weights)
     return model.eval()
+
+
+def load_weights(module: torch.nn.Module, weights: Weights, strict: bool = True) -> tuple[list[str], list[str]]:
+    """`load_state_dict`, also for layers that insist on the version marks which only their own state dict carries."""
+    marked = module.state_dict()
+    marked.clear()
+    marked.update(weights)
+    return module.load_state_dict(marked, strict)
 
 
 def weights_digest(module: torch.nn.Module) -> str:

@@ -13,7 +13,7 @@ from classlab.data.split import Dataset, Split
 from classlab.errors import ClasslabError
 from classlab.hardware import Hardware
 from classlab.models.classifier import Classifier
-from classlab.models.store import Weights
+from classlab.models.store import Weights, load_weights
 from classlab.recipe import Recipe
 from classlab.run import Row
 from classlab.signals import Interrupted, Stop
@@ -203,7 +203,7 @@ class Trainer:
         return weights
 
     def _load(self, weights: Weights) -> None:
-        self.model.load_state_dict(self.model.state_dict() | weights)
+        load_weights(self.model, self.model.state_dict() | weights)
 
     def _require_finite(self, finite: bool) -> None:
         if not finite:
