@@ -3,8 +3,10 @@
 import argparse
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -39,9 +41,9 @@ def cifar():
     return arrays
 
 
-def peer(name, recipe, **options):
+def peer(name, recipe, environment=None, **options):
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    return measure(HERE / "peers.py", name, recipe, "cifar.npz", *flags)
+    return measure(HERE / "peers.py", name, recipe, "cifar.npz", *flags, **environment or {})
 
 
 def lenet(_):
@@ -96,6 +98,23 @@ def recipes(repeats):
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
         show(f"{name}, {epochs} x {images:,} images", in_turn(contenders, rounds), by="train_seconds")
+
+
+def crowded(repeats):
+    """LeNet-5 while other programs keep half the cores busy."""
+    sizes = {"images": 20_000, "test_images": 64, "workers": 0}
+    contenders = {
+        "classlab": partial(
+            train, "experiment=classic_lenet5", "trainer.epochs=1", "data.limit=20000", "data.test_limit=64"
+        ),
+        "tutorial": partial(peer, "tutorial", "lenet5", **sizes),
+        "tutorial, one thread": partial(peer, "tutorial", "lenet5", {"OMP_NUM_THREADS": "1"}, **sizes),
+    }
+    with ExitStack() as stack:
+        for _ in range(usable_cores() // 2):
+            rival = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(rival.kill)
+        show("lenet5 on a busy machine, 20,000 images", in_turn(contenders, repeats), by="train_seconds")
 
 
 def airbench(repeats):
@@ -218,7 +237,7 @@ def commands(repeats):
 
 
 def main():
-    plain = (lenet, recipes, airbench, sweeps, heads, compare, photos, files, commands)
+    plain = (lenet, recipes, crowded, airbench, sweeps, heads, compare, photos, files, commands)
     sections = {each.__name__: each for each in plain}
     sections |= {name: partial(milestone, name) for name in MILESTONES}
     sections["speedrun_short"] = partial(milestone, "speedrun_cifar10", overrides=SHORT_SPEEDRUN)

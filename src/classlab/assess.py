@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from classlab.crowding import giving_way
 from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
 from classlab.data.photos.history import History, Marks, was_lenient
@@ -57,7 +58,8 @@ def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> A
             f"The run's {SPLIT_TITLES[name]} images have changed since it trained. Put them back, or add --data DIR."
         )
     hardware = Hardware.choose(str(predictor.device), "fp32" if recipe.trainer.precision == "fp32" else "auto")
-    logits = settled_logits(predictor.model, split, hardware)
+    with giving_way(hardware.device):
+        logits = settled_logits(predictor.model, split, hardware)
     paths = [data.paths[row] for row in split.rows.tolist()] if data.paths else []
     return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"], paths)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from classlab import display
+from classlab.crowding import giving_way
 from classlab.data.load import load_data
 from classlab.data.split import Dataset, Split, digest
 from classlab.description import describe
@@ -43,6 +44,7 @@ def train(recipe: Recipe, folder: Path, launch: Launch, feature_threads: int | N
     hardware = replace(hardware, feature_threads=recipe.trainer.threads or feature_threads)
     with hardware.selected(), join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
         stack.enter_context(threads(recipe.trainer.threads or default_threads()))
+        stack.enter_context(giving_way(hardware.device))
         if team.leads:
             discard_other_dry_run(Run(folder), recipe)
         run = Run(team.leaders(folder))

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from classlab.checks import check_top_k
+from classlab.crowding import giving_way
 from classlab.data.decode import Unreadable, decode, in_parallel
 from classlab.data.photos.listing import walk
 from classlab.errors import ClasslabError, explained
@@ -69,12 +70,17 @@ class Predictor:
 
     def look(self, sources: Iterable[Path | Image.Image]) -> Iterator[tuple[Path | Image.Image, Seen | Unreadable]]:
         decoded = in_parallel(lambda source: decode(source, self.model.preprocessing.stored_shape), sources)
-        for batch in batched(decoded, inference_batch_size(self.model, self.device), strict=False):
-            readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
-            with torch.no_grad():
-                rows = iter(self.model(torch.from_numpy(np.stack(readable)).to(self.device)).cpu() if readable else [])
-            for source, pixels in batch:
-                yield source, pixels if isinstance(pixels, Unreadable) else Seen(pixels, next(rows))
+        with giving_way(self.device):  # also to the threads that decode
+            for batch in batched(decoded, inference_batch_size(self.model, self.device), strict=False):
+                readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
+                rows = iter(self._logits(np.stack(readable)) if readable else torch.empty(0))
+                for source, pixels in batch:
+                    yield source, pixels if isinstance(pixels, Unreadable) else Seen(pixels, next(rows))
+
+    @torch.no_grad()
+    def _logits(self, images: np.ndarray) -> torch.Tensor:
+        logits: torch.Tensor = self.model(torch.from_numpy(images).to(self.device))
+        return logits.cpu()
 
 
 def _expand(inputs: Iterable[Input]) -> Iterator[Path | Image.Image]:
