@@ -39,7 +39,8 @@ def test_a_resume_keeps_the_id_and_the_whole_curve(train, cli, monkeypatch):
         train("logger=wandb", code=143)
     cli("train", "resume=run")
     assert {path.name for path in Path("run/wandb").glob("off*/*.wandb")} == {f"run-{summary('run')['id']}.wandb"}
-    logged = wandb_read("history", "run/wandb", "--keys", "epoch,val_accuracy")["rows"]
+    # By its link, since both files may date from the same second.
+    logged = wandb_read("history", "run/wandb/latest-run", "--keys", "epoch,val_accuracy")["rows"]
     assert [(row["epoch"], row["val_accuracy"]) for row in logged] == [
         (row["epoch"], row["val_accuracy"]) for row in epoch_rows("run")
     ]
