@@ -181,10 +181,18 @@ def test_splits_among_other_folders_are_not_taken_for_classes(folders):
         load()
 
 
-@pytest.mark.parametrize("other", ["PublicTest", "heldout", ""])
-def test_rows_of_an_unknown_split_are_not_trained_on(train, cli, monkeypatch, other):
-    write_table("path,label,usage", lambda number: "Training" if number % 4 else other)
-    with pytest.raises(ClasslabError, match=f"Line 2 .* '{other}'"):
+@pytest.mark.parametrize(
+    ("most", "other", "refused"),
+    [
+        ("Training", "PublicTest", "2 .* 'PublicTest'"),
+        ("Training", "heldout", "2 .* 'heldout'"),
+        ("Training", "", "2 .* ''"),
+        ("", "test", "3 .* ''"),
+    ],
+)
+def test_rows_of_an_unknown_split_are_not_trained_on(train, cli, monkeypatch, most, other, refused):
+    write_table("path,label,usage", lambda number: most if number % 4 else other)
+    with pytest.raises(ClasslabError, match=f"Line {refused}"):
         load(path="labels.csv")
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("classlab.data.photos.table._holds_splits", lambda *_: False)

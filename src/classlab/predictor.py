@@ -59,7 +59,7 @@ class Predictor:
         """The same as `predict`, one at a time and in constant memory."""
         check_top_k(top_k)
         with explained():
-            for source, result in self.look(_expand([inputs] if isinstance(inputs, Input) else inputs)):
+            for source, result in self.look(_expand(inputs)):
                 path = source if isinstance(source, Path) else None
                 if isinstance(result, Unreadable):
                     yield Prediction(path, error=str(result))
@@ -83,8 +83,8 @@ class Predictor:
         return logits.cpu()
 
 
-def _expand(inputs: Iterable[Input]) -> Iterator[Path | Image.Image]:
-    for item in inputs:
+def _expand(inputs: Input | Iterable[Input]) -> Iterator[Path | Image.Image]:
+    for item in inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes) else [inputs]:
         if isinstance(item, Image.Image):
             yield item
         elif not isinstance(item, str | os.PathLike):

@@ -67,7 +67,8 @@ def _program() -> str:
     if (processes := team_size()) == 1:
         return f"python {script}" if script else "classlab train"
     here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
-    nodes = f" --nnodes {processes // here}" * (here < processes)
+    meeting = f"--rdzv-backend c10d --rdzv-endpoint {os.environ.get('MASTER_ADDR')}"
+    nodes = f" --nnodes {processes // here} {meeting}" * (here < processes)
     return f"torchrun{nodes} --nproc-per-node {here} {script or '-m classlab train'}"
 
 

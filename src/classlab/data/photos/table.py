@@ -127,7 +127,10 @@ def _holds_splits(lines: list[Line], place: int, new_run: bool) -> bool:
     splits = [split for _, cells in lines if cells[place:] and (split := split_named(cells[place]))]
     # The rest of a column of `Training` may be `PublicTest`, which a new run must refuse and not train on.
     has_others = len(set(splits)) > 1 or (new_run and len(splits) < len(lines))
-    return "train" in splits and has_others and len(splits) > len(lines) / 2
+    if "train" in splits:
+        return has_others and len(splits) > len(lines) / 2
+    # Likewise where only the held-out rows are marked.
+    return new_run and has_others and 0 < len(splits) == sum(any(cells[place : place + 1]) for _, cells in lines)
 
 
 def _matches(header: list[str], role: str, name: str | None) -> list[int]:
