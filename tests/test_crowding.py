@@ -10,18 +10,29 @@ import psutil
 import pytest
 import torch
 from helpers import assert_same_run, wait_for
+from PIL import Image
 
+import classlab
 from classlab import crowding
 from classlab.hardware import threads
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="it needs Linux's scheduler")
-CPU = torch.device("cpu")
+CPU, CORES = torch.device("cpu"), max(os.process_cpu_count(), 2)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_watch():
+    wait_for(lambda: not watchers(), 60)
 
 
 @pytest.fixture
 def always_crowded(monkeypatch):
     monkeypatch.setattr(crowding, "LOOK_SECONDS", 0.001)
-    monkeypatch.setattr(crowding, "_is_crowded", lambda done: not done.wait(0.1))
+    monkeypatch.setattr(crowding, "_is_crowded", lambda: time.sleep(0.1) or True)
+
+
+def watchers():
+    return {thread for thread in threading.enumerate() if "(_watch)" in thread.name}
 
 
 def is_giving_way():
@@ -30,7 +41,7 @@ def is_giving_way():
 
 def test_a_rival_for_the_core_is_seen():
     cores, planes = os.sched_getaffinity(0), torch.ones(2**22)
-    with threads(2), crowding.giving_way(CPU):
+    with threads(CORES), crowding.giving_way(CPU):
         planes.sum()  # so that OpenMP's threads do not inherit the one core
         os.sched_setaffinity(0, [min(cores)])
         rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
@@ -40,12 +51,12 @@ def test_a_rival_for_the_core_is_seen():
             rival.kill()
             rival.wait()
             os.sched_setaffinity(0, cores)
-    assert not is_giving_way()
+    wait_for(lambda: not is_giving_way(), 60)
 
 
 def test_openmps_threads_then_sleep_and_none_is_left(always_crowded):
     planes, process = torch.ones(2**17), psutil.Process()
-    with threads(2):
+    with threads(CORES):
         planes.sum()
         before = {thread.id for thread in process.threads()}
         with crowding.giving_way(CPU):
@@ -61,6 +72,23 @@ def test_openmps_threads_then_sleep_and_none_is_left(always_crowded):
 
 
 def test_the_result_is_the_same(train, request):
-    alone = train("trainer.threads=2", name="alone")
+    alone = train(f"trainer.threads={CORES}", name="alone")
     request.getfixturevalue("always_crowded")
-    assert_same_run(alone, train("trainer.threads=2", name="crowded"))
+    assert_same_run(alone, train(f"trainer.threads={CORES}", name="crowded"))
+
+
+def test_many_calls_and_open_streams_share_one_watch(train, monkeypatch):
+    monkeypatch.setattr(crowding, "LINGER_SECONDS", 600)
+    model, image, seen = classlab.load(train(), "cpu"), Image.new("L", (28, 28)), set()
+    with threads(CORES):
+        streams = [model.stream([image] * 2) for _ in range(5)]
+        for call in [lambda: model.predict(image)] * 3 + [stream.__next__ for stream in streams]:
+            call()
+            seen |= watchers()
+    assert [len(list(stream)) for stream in streams] == [1] * 5 and len(seen) == 1
+
+
+def test_a_small_share_of_a_large_host_starts_no_threads(monkeypatch):
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 128)
+    with threads(2), crowding.giving_way(CPU):
+        assert not watchers()
