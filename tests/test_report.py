@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from helpers import TINY, summary, write_photos
 
+from classlab.report.render import render
 from classlab.scores import balanced_accuracy, interval, per_class
 
 FIGURES = "accuracy augmented class_counts confusion filters learning_rate loss mistakes predictions samples"
@@ -18,6 +19,7 @@ def test_scores_against_worked_examples():
     first, _, absent = per_class(confusion := [[8, 2, 0], [4, 1, 0], [0, 0, 0]], list("abc"))
     assert (first.images, first.precision, first.recall, first.f1) == pytest.approx((10, 2 / 3, 0.8, 8 / 11))
     assert absent.f1 == 0 and balanced_accuracy(confusion) == pytest.approx(0.5)
+    assert first.cells() == ["10", "66.7%", "80.0%", "72.7%"] and absent.cells() == ["0", "-", "-", "-"]
     assert interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
 
@@ -73,3 +75,20 @@ def test_inspect_shows_the_set_up_without_training(cli):
     shown = {path.stem for path in Path("look/figures").iterdir()}
     assert shown == {"samples", "augmented", "class_counts", "filters", "learning_rate"}
     assert not Path("look/summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "diabetic_retinopathy_{}",
+        "{}_diabetic_retinopathy",
+        "Tomato_leaf_with_{}_blight_in_summer",
+        "糖尿病性網膜症の段階その{}",
+    ],
+)
+@pytest.mark.parametrize("figure", ["confusion.svg", "class_counts.svg"])
+def test_long_names_stay_apart_in_figures(pattern, figure):
+    classes = [pattern.format(kind) for kind in "ABC"]
+    drawn = render(figure, classes=classes, matrix=[[1] * 3] * 3, counts={"training": [1] * 3}, colours=["red"])
+    labels = [text.text for text in ElementTree.fromstring(drawn).iterfind(".//{*}text[@text-anchor='end']")]
+    assert all(kind in label for kind, label in zip("ABC", labels, strict=True))

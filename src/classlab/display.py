@@ -77,8 +77,5 @@ def accuracy_text(scores: dict[str, float], images: int) -> str:
 
 
 def show_classes(confusion: list[list[int]], classes: list[str]) -> None:
-    rows = [
-        [found.name, f"{found.images:,}", f"{found.precision:.1%}", f"{found.recall:.1%}", f"{found.f1:.1%}"]
-        for found in per_class(confusion, classes)
-    ]
+    rows = [[found.name, *found.cells()] for found in per_class(confusion, classes)]
     show_table(["Class", "Images", "Precision", "Recall", "F1"], rows)

@@ -18,6 +18,11 @@ class ClassScore:
     recall: float
     f1: float
 
+    def cells(self) -> list[str]:
+        """For a table. A class with no images has no score, which is not a score of 0."""
+        shares = (f"{share:.1%}" if self.images else "-" for share in (self.precision, self.recall, self.f1))
+        return [f"{self.images:,}", *shares]
+
 
 def per_class(confusion: ArrayLike, classes: list[str]) -> list[ClassScore]:
     matrix = np.asarray(confusion)

@@ -73,7 +73,7 @@ class Chart:
                 )
             axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
-            axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%" if self.percent else f"{y:g}")
+            axes.yaxis.set_major_formatter(lambda y, _: _percent(y) if self.percent else f"{y:g}")
             if self.ticks:
                 axes.set_xticks(range(len(self.ticks)), self.ticks, rotation=20 * (len("".join(self.ticks)) > 40))
                 axes.set_xlim(-0.5, len(self.ticks) - 0.5)
@@ -87,3 +87,7 @@ class Chart:
                 text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
             )
         return text.getvalue()
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%" if 0 <= round(share, 9) <= 1 else ""  # an axis has a margin beyond its data
