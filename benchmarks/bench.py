@@ -6,8 +6,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir
 from functools import cache, partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -20,7 +23,7 @@ from classlab.cli.compose import compose_config, to_recipe
 from classlab.cores import usable_cores
 from classlab.data.load import load_data
 from classlab.files import cache_folder
-from classlab.hardware import Hardware
+from classlab.hardware import Hardware, default_threads
 from classlab.run import Run
 
 HERE = Path(__file__).parent.resolve()
@@ -28,7 +31,6 @@ MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best"
 SHORT_SPEEDRUN = ("trainer.epochs=10", "augment.shift=0.0625")
 ON_GPU = Hardware.choose().device.type != "cpu"
 WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
-USUAL_WORKERS = WORKERS if ON_GPU else 0  # on a CPU, workers take cores from training
 
 
 @cache
@@ -46,6 +48,18 @@ def peer(name, recipe, environment=None, **options):
     return measure(HERE / "peers.py", name, recipe, "cifar.npz", *flags, **environment or {})
 
 
+def cold():
+    """An environment in which nothing is decoded or computed yet. Downloads are kept."""
+    folder = Path(tempfile.mkdtemp(dir="."))
+    (folder / "downloads").symlink_to(cache_folder("downloads"))
+    return {"CLASSLAB_CACHE": str(folder.resolve())}
+
+
+@cache
+def fetch_resnet18():
+    train("model=resnet18", "trainer.dry_run=true", "data.batch_size=2")
+
+
 def lenet(_):
     """Time to 65%."""
     ours = {f"lenet5_cifar10, seed {seed}": train("experiment=lenet5_cifar10", f"seed={seed}") for seed in range(3)}
@@ -58,6 +72,8 @@ def lenet(_):
 
 def milestone(name, repeats, overrides=()):
     """A seed for each repeat, in tutorial epochs. Those are timed around each seed, since a machine's speed drifts."""
+    if name.startswith("resnet18"):
+        fetch_resnet18()
     tutorial_epoch = partial(peer, "tutorial", "lenet5", workers=2, test_images=64)
     epochs, results = [tutorial_epoch()], {}
     for seed in range(repeats):
@@ -93,7 +109,7 @@ def recipes(repeats):
         sizes = {"images": images, "test_images": tested, "epochs": epochs}
         job = [*overrides, f"trainer.epochs={epochs}", f"data.limit={images}", f"data.test_limit={tested}"]
         contenders = {"classlab": partial(train, *job)}
-        for (title, tool), count in product(tools.items(), sorted({USUAL_WORKERS, WORKERS})):
+        for (title, tool), count in product(tools.items(), (0, WORKERS)):
             contenders[f"{title}, {count} workers"] = partial(tool, name, workers=count, **sizes)
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
@@ -102,13 +118,17 @@ def recipes(repeats):
 
 def crowded(repeats):
     """LeNet-5 while other programs keep half the cores busy."""
+    if ON_GPU:
+        print("\ncrowded is for CPUs.")
+        return
+    free = usable_cores() - usable_cores() // 2
     sizes = {"images": 20_000, "test_images": 64, "workers": 0}
     contenders = {
         "classlab": partial(
             train, "experiment=classic_lenet5", "trainer.epochs=1", "data.limit=20000", "data.test_limit=64"
         ),
         "tutorial": partial(peer, "tutorial", "lenet5", **sizes),
-        "tutorial, one thread": partial(peer, "tutorial", "lenet5", {"OMP_NUM_THREADS": "1"}, **sizes),
+        "tutorial, a thread a free core": partial(peer, "tutorial", "lenet5", {"OMP_NUM_THREADS": str(free)}, **sizes),
     }
     with ExitStack() as stack:
         for _ in range(usable_cores() // 2):
@@ -137,23 +157,21 @@ def airbench(repeats):
 def sweeps(_):
     """Twelve LeNet-5 jobs."""
     rates, seeds = (0.001, 0.003, 0.01, 0.03), (0, 1, 2)
-    grid = ["experiment=classic_lenet5", "trainer.epochs=1", "optimizer.lr=0.001,0.003,0.01,0.03", "seed=0,1,2"]
+    grid = ["experiment=classic_lenet5", "trainer.epochs=1"]
+    grid += [f"{key}={','.join(map(str, values))}" for key, values in (("optimizer.lr", rates), ("seed", seeds))]
     ours = {"classlab": sweep(*grid), "classlab, basic launcher": sweep(*grid, "hydra/launcher=basic")}
-    scripts = [peer("tutorial", "lenet5", lr=lr, seed=seed, workers=USUAL_WORKERS) for lr in rates for seed in seeds]
-    total = Measurement(sum(found.seconds for found in scripts), max(found.gigabytes for found in scripts))
-    show("12 LeNet-5 jobs of one epoch", ours | {"tutorial scripts": total})
+    script = partial(peer, "tutorial", "lenet5", {"OMP_NUM_THREADS": "1"})
+    started, together = time.perf_counter(), min(usable_cores(), 12)
+    with ThreadPoolExecutor(together) as pool:
+        scripts = [pool.submit(script, lr=lr, seed=seed) for lr, seed in product(rates, seeds)]
+    total = Measurement(time.perf_counter() - started, together * max(each.result().gigabytes for each in scripts))
+    show("12 LeNet-5 jobs of one epoch", ours | {f"tutorial scripts, {together} at a time": total})
 
 
 def heads(_):
     """Ten heads on one frozen backbone."""
     job = ["data=cifar10", "model=resnet18", "strategy=frozen", "data.limit=10000"]
-
-    def cold():  # nothing decoded or computed; the weights are downloaded already
-        folder = Path(tempfile.mkdtemp(dir="."))
-        (folder / "downloads").symlink_to(cache_folder("downloads"))
-        return {"CLASSLAB_CACHE": str(folder.resolve())}
-
-    train("model=resnet18", "trainer.dry_run=true", "data.batch_size=2")
+    fetch_resnet18()
     grid = ["optimizer.lr=3e-4,1e-3,2e-3,4e-3,1e-2", "seed=0,1"]
     show(
         "A frozen ResNet-18, from a cold cache",
@@ -186,19 +204,26 @@ def photos(_):
     megabytes = np.mean([path.stat().st_size for path in Path("photos").rglob("*.jpg")]) / 1e6
     print(f"\nThe photos are {megabytes:.1f} MB each.")
     whole = ["data=folder", "data.path=photos", "data.val_fraction=0", "data.test_fraction=0", "trainer.epochs=2"]
+
+    def usual(task, model):
+        script = partial(measure, HERE / "photo_peers.py", task, model, "photos")
+        return {f"torchvision, {count} workers": script(count) for count in (0, WORKERS)}
+
+    fetch_resnet18()
     for model in ("resnet18", "lenet5"):
-        ours = train(*whole, f"model={model}")
+        ours = train(*whole, f"model={model}", **cold())
         ours.train_seconds = Run(ours.folder).rows()[-1]["seconds"]
-        theirs = {
-            f"ImageFolder, {count} workers": measure(HERE / "photo_peers.py", "train", model, "photos", count)
-            for count in (0, WORKERS)
-        }
-        show(f"An epoch of {model} on 160 photos", {"classlab, second epoch": ours} | theirs, by="train_seconds")
+        title = f"Two epochs of {model} on 160 photos, from a cold cache. Training is the second epoch's"
+        show(title, {"classlab": ours} | usual("train", model), by="train_seconds")
         if model == "resnet18":
             predict = classlab("predict", ours.folder, "photos", "--output=labels.csv")
-            usual = measure(HERE / "photo_peers.py", "predict", model, "photos", 0)
-            usual.train_seconds = 0
-            show("Predicting them with resnet18", {"classlab": predict, "Pillow and torchvision": usual})
+            show(
+                "Predicting them with resnet18",
+                {
+                    "classlab": predict,
+                }
+                | usual("predict", model),
+            )
 
 
 def files(_):
@@ -212,7 +237,7 @@ def files(_):
             Image.fromarray(image).save(f"files/{labels[number % 50_000]}/{number}.jpg", quality=95)
         written = count
         results[f"train, {count:,} files"] = trained = train(
-            "data=folder", "data.path=files", "trainer.epochs=1", "data.batch_size=128", CLASSLAB_CACHE=f"cache-{count}"
+            "data=folder", "data.path=files", "trainer.epochs=1", "data.batch_size=128", **cold()
         )
         results[f"predict, {count:,} files"] = classlab("predict", trained.folder, "files", "--output=labels.csv")
     show("LeNet-5 on small JPEGs, from a cold cache", results)
@@ -228,12 +253,13 @@ def commands(repeats):
     for count in (4000, 40_000):
         data = ["data=cifar10", f"data.limit={count}", f"data.test_limit={count // 4}"]
         job = [*data, "model=simple_cnn", f"trainer.epochs={count // 4000}", "data.batch_size=256"]
-        results = {"train": (first := train(*job, CLASSLAB_CACHE=f"cache-{count}"))}
+        results = {"train, from a cold cache": (first := train(*job, **cold()))}
         Run(first.folder).update_summary(status="interrupted")  # as a kill during the test leaves it
         results["resume, after the last epoch"] = classlab("train", f"resume={first.folder}")
         results["inspect"] = classlab("inspect", *job)
-        results |= {name: classlab(name, first.folder) for name in ("report", "compare", "evaluate", "export")}
-        show(f"simple_cnn on {count:,} images, from a cold cache", results)
+        others = ["report", "compare", "evaluate", *["export"] * bool(find_spec("onnxruntime"))]
+        results |= {name: classlab(name, first.folder) for name in others}
+        show(f"simple_cnn on {count:,} images", results)
 
 
 def main():
@@ -250,9 +276,10 @@ def main():
     os.environ |= {
         "CLASSLAB_DATA": str(Path(os.environ.get("CLASSLAB_DATA", "data")).resolve()),
         "WANDB_MODE": "offline",
+        "OMP_NUM_THREADS": str(default_threads()),  # so that the peers too keep within a container's quota
     }
     hardware = Hardware.choose()
-    print(f"{hardware.name}, {os.cpu_count()} cores, {hardware.precision}")
+    print(f"{hardware.name}, {usable_cores()} cores, {hardware.precision}")
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         cifar()
         for name in options.sections or sections:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import secrets
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,22 +30,32 @@ class Measurement:
 
 def measure(*command, code=0, **environment):
     """Run `python COMMAND`. A last line of JSON adds to the result."""
-    started, peak = time.perf_counter(), 0
-    with Path("output.txt").open("w") as output:
+    started, peak, bound = time.perf_counter(), 0, 0
+    with tempfile.TemporaryFile("w+") as output:
         words, variables = [sys.executable, *map(str, command)], os.environ | environment
         process = psutil.Popen(words, stdout=output, stderr=subprocess.STDOUT, env=variables)
         while True:
             with suppress(psutil.TimeoutExpired):
                 status = process.wait(0.2)
                 break
-            with suppress(psutil.Error):
-                family = [member.memory_info() for member in (process, *process.children(recursive=True))]
-                peak = max(peak, sum(memory.rss - getattr(memory, "shared", 0) for memory in family))
-    seconds, text = time.perf_counter() - started, Path("output.txt").read_text()
+            with suppress(psutil.Error, OSError):
+                family = [process, *process.children(recursive=True)]
+                # The exact count holds a process up, so it is taken only when a quick one has risen.
+                if (resident := sum(member.memory_info().rss for member in family)) > 1.01 * bound:
+                    peak, bound = max(peak, sum(map(own_bytes, family))), resident
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        text = output.read()
     if status != code:
         sys.exit(f"{' '.join(words)} failed:\n{text[-2000:]}")
     last = text.strip().rpartition("\n")[2]
     return Measurement(seconds, peak / 1e9, **(json.loads(last) if last.startswith("{") else {}))
+
+
+def own_bytes(process):
+    """Its memory that no file backs, on Linux. A page that forked processes share is divided among them."""
+    found = re.search(r"Pss_Anon: +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 def classlab(*arguments, **environment):
@@ -67,7 +79,7 @@ def sweep(*overrides, **environment):
 def in_turn(contenders, repeats):
     """Each contender's medians. They take turns, so that a noisy minute touches all of them."""
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats)]
-    fields = ("seconds", "gigabytes", "train_seconds", "accuracy")
+    fields = ("seconds", "gigabytes", "train_seconds", "accuracy", "accuracy_without_tta")
     return {
         name: Measurement(*(statistics.median(getattr(found[name], field) for found in rounds) for field in fields))
         for name in contenders

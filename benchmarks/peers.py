@@ -96,6 +96,15 @@ def loop(model, batches, optimizer, epochs):
             optimizer.zero_grad()
             F.cross_entropy(model(images), labels).backward()
             optimizer.step()
+    wait_for_device(model)
+
+
+def wait_for_device(model):
+    next(model.parameters()).sum().item()
+
+
+def feeding(workers):
+    return {"num_workers": workers, "pin_memory": CUDA, "persistent_workers": workers > 0}
 
 
 def tutorial(model, loader, make_optimizer, epochs):
@@ -144,12 +153,13 @@ def fastai(model, loader, make_optimizer, epochs):
     from fastai.learner import Learner
 
     optimizer = make_optimizer(model.parameters())
+    mixed = CUDA and torch.cuda.is_bf16_supported(including_emulation=False)  # it has none for CPUs
     learner = Learner(
         DataLoaders(loader, []),
         model,
         loss_func=F.cross_entropy,
         opt_func=optimizer,
-        cbs=[ChannelsLast(), *[MixedPrecision("bf16")] * CUDA],  # it has none for CPUs
+        cbs=[ChannelsLast(), *[MixedPrecision("bf16")] * mixed],
     )
     learner.logger = lambda _: None
     return partial(learner.fit, epochs, optimizer.defaults["lr"])
@@ -170,14 +180,14 @@ def main():
     recipe, file = RECIPES[options.recipe], np.load(options.data)
     torch.manual_seed(options.seed)
     model = recipe.model().to(DEVICE)
-    feeding = {"num_workers": options.workers, "pin_memory": CUDA, "persistent_workers": CUDA and options.workers > 0}
-    loader = DataLoader(Cifar(file, "train", options.images, recipe.train), recipe.batch, True, **feeding)
+    images = Cifar(file, "train", options.images, recipe.train)
+    loader = DataLoader(images, recipe.batch, True, **feeding(options.workers))
     sgd = partial(torch.optim.SGD, lr=options.lr or recipe.lr, momentum=0.9, weight_decay=recipe.weight_decay)
     fit = peers[options.peer](model, loader, sgd, options.epochs)
 
     started = time.perf_counter()
     fit()
-    next(model.parameters()).sum().item()  # waits for the device
+    wait_for_device(model)
     seconds = time.perf_counter() - started
 
     model.to(DEVICE).eval()
