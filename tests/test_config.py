@@ -97,7 +97,7 @@ def test_every_experiment_trains(train, option, monkeypatch):
         ("experiment=classic_simple_cnn augment=none", "Set augment.greyscale instead"),
         ("experiment=classic_stl10_scratch augment=none", "Set augment.vflip instead"),
         ("-m experiment=classic_resnet18_finetune strategy=frozen,full", "would overrule"),
-        ("seed=0,1", "Add -m"),
+        ("seed=0,1", "with train -m"),
         ("lenet5", "KEY=VALUE"),
         ("--epochs 3", "Cannot read --epochs. Write settings as KEY=VALUE"),
         ("-m seed=0,1 --lr=0.1", "Cannot read --lr=0.1"),

@@ -9,7 +9,7 @@ import timm
 import torch
 import torchvision
 import torchvision.transforms.v2.functional as tv
-from helpers import noise, recipe, summary, weights
+from helpers import noise, recipe, summary, weights, write_photos
 from safetensors.torch import load_file
 
 import classlab
@@ -180,8 +180,12 @@ def test_a_network_that_wants_version_marks_loads_trains_and_opens(train):
     assert torch.equal(weights(folder)["backbone.layers.0.weight"], state["layers.0.weight"])
 
 
-def test_a_target_may_share_its_name_with_a_module():
-    assert recipe("model._target_=torchvision.models.googlenet").model.function() is torchvision.models.googlenet
+def test_googlenet_trains_without_its_further_outputs(train):
+    overrides = "model=timm", "model._target_=torchvision.models.googlenet", "model.pretrained=false"
+    overrides += "data=folder", f"data.path={write_photos('photos')}", "data.image_size=32"
+    train(*overrides, "trainer.dry_run=true", "+model.init_weights=false", code=1)
+    assert "add +model.aux_logits=false" in train.result.err
+    train(*overrides, "trainer.dry_run=true", "+model.init_weights=false", "+model.aux_logits=false")
 
 
 def transformer(num_layers):
@@ -206,6 +210,18 @@ def test_only_a_files_last_layers_may_go_unused():
     assert len(found) == 8 and all(torch.equal(found[name], state[name]) for name in found)
     with pytest.raises(ClasslabError, match="deeper network"):
         from_file(staged([3, 2]).state_dict(), *overrides)
+
+
+def flat(names):
+    layers = {name: torch.nn.Conv2d(3, 3, 1) for name in names}
+    return torch.nn.Sequential(OrderedDict(**layers, flatten=torch.nn.Flatten()))
+
+
+def test_flat_names_too_may_only_go_unused_at_the_end():
+    overrides = "model=timm", "model._target_=test_models.flat", "+model.names=[conv1,conv2,mix1]"
+    assert len(from_file(flat(["conv1", "conv2", "mix1", "mix2"]).state_dict(), *overrides)) == 6
+    with pytest.raises(ClasslabError, match="deeper network, with conv3"):
+        from_file(flat(["conv1", "conv2", "conv3", "mix1"]).state_dict(), *overrides)
 
 
 class HeadFirst(torch.nn.Module):

@@ -338,3 +338,30 @@ def test_a_run_whose_source_gave_its_classes_as_a_tuple_resumes(train, cli, inte
     torch.save(stored, run / "checkpoint.pt")
     cli("train", "resume=run")
     assert summary(run)["status"] == "finished"
+
+
+def test_a_finished_run_does_not_answer_for_other_photos(train, cli):
+    overrides = "data=folder", f"data.path={write_photos('photos')}"
+    for _ in range(2):
+        train(*overrides)
+    assert "already finished" in train.result.out
+    write_photos("photos", ["emu"], first=50)
+    train(*overrides, code=1)
+    assert "have changed since" in train.result.err and "another hydra.run.dir" in train.result.err
+    assert "already finished" in cli("train", "resume=run").out
+
+
+@pytest.mark.parametrize("command", ["train", "inspect"])
+@pytest.mark.parametrize("name", ["report.html", "files.json", "metrics.jsonl"])
+def test_another_programs_files_are_not_written_over(cli, command, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("[]")
+    assert f"holds {name} but no config.yaml" in cli(command, "hydra.run.dir=mine", code=1).err
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["[]"]
+
+
+def test_an_inspection_makes_way(train, cli):
+    overrides = "data=folder", f"data.path={write_photos('photos')}"
+    for _ in range(2):
+        cli("inspect", *overrides, "hydra.run.dir=run")
+    assert summary(train(*overrides))["status"] == "finished"

@@ -37,6 +37,10 @@ def explain(error: BaseException) -> str:
         return "Out of memory. Lower data.batch_size or data.image_size, or choose a smaller model."
     if "more than 1 value per channel" in str(error):
         return "BatchNorm cannot learn from one image at a time. Raise data.batch_size."
+    if isinstance(error, TypeError) and "'input' (position 1) must be Tensor" in str(error):
+        return (
+            f"A network may return only one tensor ({first_line(error)}). For GoogLeNet, add +model.aux_logits=false."
+        )
     if "find_unused_parameters" in str(error):
         return "Under torchrun, every step must use all parameters. Remove the others, or set requires_grad=False."
     return f"{type(error).__name__}: {first_line(error)}"

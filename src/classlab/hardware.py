@@ -41,6 +41,10 @@ class Hardware:
         """Make a CUDA device the current one, which is the one that seeds and NCCL act on."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
+    def own_random_numbers(self) -> AbstractContextManager[None]:
+        """Seeds set inside do not reach a calling program, whose random search would repeat one trial."""
+        return torch.random.fork_rng([self.device] if self.device.type != "cpu" else [])
+
     @property
     def name(self) -> str:
         if self.device.type == "cuda":

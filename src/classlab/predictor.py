@@ -89,7 +89,8 @@ def _expand(inputs: Input | Iterable[Input]) -> Iterator[Path | Image.Image]:
             yield item
         elif not isinstance(item, str | os.PathLike):
             raise ClasslabError(f"Cannot predict on {type(item).__name__}. Give paths or Pillow images.")
-        elif Path(item).is_dir():
-            yield from walk(Path(item))
+        elif item == "":  # as a path, it would be the whole working folder
+            raise ClasslabError("Cannot predict on an empty path. Give a file or a folder.")
         else:
-            yield Path(item)
+            path = Path(item).expanduser() if str(item).startswith("~/") else Path(item)
+            yield from walk(path) if path.is_dir() else [path]

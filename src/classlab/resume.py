@@ -9,6 +9,7 @@ from classlab.run import Run
 MACHINE = {"trainer.device", "trainer.compile"}
 # Files may move; a checkpoint knows their contents.
 LOCATIONS = {"data.path", "model.weights"}
+PAGE_MARK = b"<summary>Every setting</summary>"  # in each report.html that classlab has written
 
 
 def discard_other_dry_run(run: Run, recipe: Recipe) -> None:
@@ -19,12 +20,18 @@ def discard_other_dry_run(run: Run, recipe: Recipe) -> None:
         run.discard()
 
 
+def require_vacant(run: Run) -> None:
+    """A folder with no config.yaml may hold another program's files, under the names that a run writes."""
+    inspected = run.report_path.is_file() and PAGE_MARK in run.report_path.read_bytes()
+    for path in run.results():
+        if path.exists() and not (inspected and path in (run.report_path, run.files_path)):
+            raise ClasslabError(f"{run.folder} holds {path.name} but no config.yaml. Choose another hydra.run.dir.")
+
+
 def require_same_recipe(run: Run, recipe: Recipe) -> None:
     summary = run.summary()
     if not run.config_path.exists():
-        if summary or run.model_path.exists() or run.checkpoint_path.exists():
-            raise ClasslabError(f"{run.folder} holds results but no config.yaml. Choose another hydra.run.dir.")
-        return
+        return require_vacant(run)
     if summary.get("status") == "failed" and not run.checkpoint_path.exists():
         return  # there is nothing to lose, and the new recipe may be the remedy
     before, now = run.recipe().settings(), recipe.settings()
@@ -43,8 +50,8 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         raise ClasslabError(f"{run.folder} holds a run with another recipe: {named}.\n{remedy}")
 
 
-def require_same_photos(run: Run, recipe: Recipe) -> None:
-    """A finished job stands in for a new one only while its photos are as it found them."""
+def require_same_photos(run: Run, recipe: Recipe, folder_key: str) -> None:
+    """A finished run stands in for a new one only while its photos are as it found them."""
     from classlab.data.load import load_data
     from classlab.models.build import stored_size
 
@@ -52,5 +59,5 @@ def require_same_photos(run: Run, recipe: Recipe) -> None:
     if (data.classes, data.fingerprints()) != (summary["classes"], summary["data"]["fingerprints"]):
         raise ClasslabError(
             f"The images or labels of {recipe.data.path} have changed since {run.folder} finished. "
-            "Put back what was there, or choose another hydra.sweep.dir."
+            f"Put back what was there, or choose another {folder_key}."
         )

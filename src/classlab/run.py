@@ -32,6 +32,9 @@ def check_format(found: object, path: Path) -> None:
 class Run:
     folder: Path
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     @classmethod
     def open(cls, folder: str | Path) -> Run:
         run = cls(Path(folder).expanduser())
@@ -80,6 +83,10 @@ class Run:
         return self.folder / "checkpoint.pt"
 
     @property
+    def report_path(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
     def log_path(self) -> Path:
         return self.folder / "train.log"
 
@@ -119,12 +126,14 @@ class Run:
             self.update_summary(status="failed", error=error)
             self.log(f"Error: {error}")
 
+    def results(self) -> list[Path]:
+        results = [self.checkpoint_path, self.model_path, self.metrics_path, self.evaluation_path, self.exhibits_path]
+        return [*results, self.files_path, self.report_path, self.summary_path]
+
     def discard(self) -> None:
         """Delete the run's results, and nothing else that the folder holds."""
-        results = [self.checkpoint_path, self.model_path, self.metrics_path, self.evaluation_path, self.exhibits_path]
-        results += [self.files_path, self.folder / "report.html", self.summary_path]
         with self.claim():
-            for path in [*results, self.config_path]:  # last, since results without it are refused
+            for path in [*self.results(), self.config_path]:  # last, since results without it are refused
                 path.unlink(missing_ok=True)
 
     def status(self) -> str:

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra._internal.utils import get_args_parser
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -26,6 +28,8 @@ from classlab.trust import require_trusted
 
 GROUPS = ("model", "data", "augment", "optimizer", "schedule", "strategy", "logger", "experiment")
 PATH_KEYS = ("data.path", "data.root", "data.image_folder", "model.weights", "hydra.run.dir", "hydra.sweep.dir")
+
+_hydra_lock = Lock()
 
 
 def to_recipe(config: DictConfig) -> Recipe:
@@ -61,6 +65,18 @@ def unchecked_help() -> Iterator[None]:
         yield
     finally:
         del argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Hydra's state is global, and a calling program may have its own."""
+    with _hydra_lock:
+        theirs = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
+        GlobalHydra.instance().clear()
+        try:
+            yield
+        finally:
+            GlobalHydra.instance().hydra, HydraConfig.instance().cfg = theirs
 
 
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[Path], list[str]]:
@@ -168,7 +184,7 @@ def plain_errors(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Itera
             known: Any = OmegaConf.to_container(_compose([item.partition(",")[0] for item in groups], config_dirs))
             raise unknown_setting(found[1], known) from None
         if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
-            raise ClasslabError(f"{found[1]} has several values. Add -m to sweep over them.") from None
+            raise ClasslabError(f"{found[1]} has several values. Give one, or sweep over them with train -m.") from None
         raise ClasslabError(" ".join(first_line(part) for part in (error, error.__cause__) if part)) from None
 
 

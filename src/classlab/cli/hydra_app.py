@@ -69,7 +69,7 @@ class Sweep:
         if summary.get("status") == "finished" and job.run.files_path.exists():
             data = str([recipe.data, summary["classes"], summary["data"]["fingerprints"]])
             if data not in self.checked_data:
-                require_same_photos(job.run, recipe)
+                require_same_photos(job.run, recipe, "hydra.sweep.dir")
                 self.checked_data.add(data)
         return job
 

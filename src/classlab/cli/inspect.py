@@ -10,8 +10,9 @@ from classlab.checks import check_recipe
 from classlab.cli.compose import compose_config, quote_paths, split_arguments, to_recipe
 from classlab.errors import ClasslabError
 from classlab.files import write_json
-from classlab.provenance import Launch
+from classlab.provenance import Launch, versions
 from classlab.recipe import Recipe
+from classlab.resume import require_vacant
 from classlab.run import Run
 from classlab.terminal import say, show_table
 
@@ -30,8 +31,11 @@ def main(arguments: list[str]) -> None:
         raise ClasslabError(f"inspect has no option {flags[0]}. Give it the overrides of one run.")
     config = compose_config(quote_paths(overrides), config_dirs)
     recipe, run = to_recipe(config), Run(Path(config.hydra.run.dir).expanduser())
-    if run.config_path.exists() or recipe.resume:
-        raise ClasslabError(f"{recipe.resume or run.folder} already holds a run. Use classlab report on it.")
+    if recipe.resume:
+        raise ClasslabError("inspect is for a run that has not begun. Leave out resume=, or use classlab report.")
+    if run.config_path.exists():
+        raise ClasslabError(f"{run.folder} already holds a run. Use classlab report on it.")
+    require_vacant(run)
     check_recipe(recipe)
     command = Launch(config_dirs=config_dirs).command(*(item for item in overrides if not item.startswith("hydra")))
     _inspect(recipe, run, command)
@@ -52,7 +56,8 @@ def _inspect(recipe: Recipe, run: Run, command: str) -> None:
     display.show_plan(about, run)
     _show(about, exhibits)
     config = yaml.safe_dump(recipe.to_dict(), sort_keys=False, allow_unicode=True)
-    say("Pictures", str(write_page(run.folder, about | {"command": command}, exhibits, config)))
+    about |= {"command": command, "versions": versions()}
+    say("Pictures", str(write_page(run.folder, about, exhibits, config)))
     if data.files:
         write_json(run.files_path, data.files, indent=1)
 

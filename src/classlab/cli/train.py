@@ -7,6 +7,7 @@ from pathlib import Path
 from classlab.checks import check_recipe
 from classlab.cli.compose import (
     compose_config,
+    own_hydra,
     quote_paths,
     refuse_overruled_groups,
     resumed_recipe,
@@ -17,6 +18,8 @@ from classlab.cli.hydra_app import run_hydra
 from classlab.cores import team_size
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
+from classlab.recipe import Recipe
+from classlab.resume import require_same_photos, require_same_recipe
 from classlab.run import Run
 from classlab.terminal import warn
 
@@ -24,7 +27,7 @@ from classlab.terminal import warn
 def main(arguments: list[str]) -> None:
     overrides, config_dirs, flags = split_arguments(arguments)
     program = _program()
-    if not flags and any(item.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for item in overrides):
+    if not flags and _wants_launcher(overrides):
         flags = ["--multirun"]  # Hydra uses a launcher only for sweeps, so this is a sweep of one
         if any(item.startswith("hydra.run.dir=") for item in overrides):
             overrides = [item.replace("hydra.run.dir=", "hydra.sweep.dir=") for item in overrides]
@@ -45,20 +48,35 @@ def main(arguments: list[str]) -> None:
 
 def train_one(overrides: list[str], config_dirs: list[Path], program: str = "classlab train") -> Run:
     typed = quote_paths([item for item in overrides if not item.startswith("resume=")])
-    if location := _resumed(overrides):
-        if not Path(location, "config.yaml").exists() and any(Path(location).glob("*/summary.json")):
-            raise ClasslabError(f"{location} holds several runs. Give one, or repeat a sweep with its hydra.sweep.dir.")
-        run = Run.open(location)
-        recipe, folder = resumed_recipe(run, typed, config_dirs), run.folder
-    else:
-        config = compose_config(typed, config_dirs)
-        if config.hydra.sweeper.get("params"):
-            raise ClasslabError("This config describes a sweep. Add -m to run it.")
-        recipe, folder = to_recipe(config), Path(config.hydra.run.dir).expanduser()
+    location = _resumed(overrides)
+    with own_hydra():
+        recipe, run = _resumed_run(location, typed, config_dirs) if location else _new_run(typed, config_dirs)
     check_recipe(recipe)
+    if not location and run.summary().get("status") == "finished" and run.files_path.exists():
+        require_same_recipe(run, recipe)
+        require_same_photos(run, recipe, "hydra.run.dir")
     from classlab.job import train  # brings in torch, which a refusal should not wait for
 
-    return train(recipe, folder, Launch(program, [item for item in typed if not item.startswith("hydra")], config_dirs))
+    launch = Launch(program, [item for item in typed if not item.startswith("hydra")], config_dirs)
+    return train(recipe, run.folder, launch)
+
+
+def _resumed_run(location: str, overrides: list[str], config_dirs: list[Path]) -> tuple[Recipe, Run]:
+    if not Path(location, "config.yaml").exists() and any(Path(location).glob("*/summary.json")):
+        raise ClasslabError(f"{location} holds several runs. Give one, or repeat a sweep with its hydra.sweep.dir.")
+    run = Run.open(location)
+    return resumed_recipe(run, overrides, config_dirs), run
+
+
+def _new_run(overrides: list[str], config_dirs: list[Path]) -> tuple[Recipe, Run]:
+    config = compose_config(overrides, config_dirs)
+    if config.hydra.sweeper.get("params") or _wants_launcher(overrides):
+        raise ClasslabError("This config describes a sweep. Run it from the command line, with -m.")
+    return to_recipe(config), Run(Path(config.hydra.run.dir).expanduser())
+
+
+def _wants_launcher(overrides: list[str]) -> bool:
+    return any(item.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for item in overrides)
 
 
 def _program() -> str:

@@ -48,7 +48,7 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
     if channels < data.train.store.shape[-1]:
         raise ClasslabError(f"{file} takes grey images, and these have colour. Choose other model.weights.")
 
-    torch.manual_seed(recipe.seed)
+    torch.default_generator.manual_seed(recipe.seed)
     with _fitting(file, recipe):
         pretrained = config.pretrained and not file
         network = build_network(config, channels, size, len(data.classes), pretrained, foreign)

@@ -49,9 +49,12 @@ def _refuse_skipped_layers(names: list[str], surplus: list[str]) -> None:
     unnumbered = partial(re.sub, r"\d+", "")
     kinds = set(map(unnumbered, names))
     paths = [name.split(".") for name in names]
-    for name in (name for name in surplus if unnumbered(name) in kinds):
+    further = [name for name in surplus if unnumbered(name) in kinds]
+    ends_alike = bool(names) and unnumbered(paths[-1][0]) in {unnumbered(name.split(".")[0]) for name in further}
+    for name in further:
         shared = [len(list(takewhile(bool, map(eq, name.split("."), path, strict=False)))) for path in paths]
-        if shared[-1] < max(shared):  # its nearest neighbours are not the network's last layers
+        # Its nearest neighbours must be the network's last layers. Those of a flat `conv3` are `conv1` and `conv2`.
+        if shared[-1] < max(shared) or not (max(shared) or ends_alike):
             raise Misfit(f"it is of a deeper network, with {name}")
 
 

@@ -80,7 +80,7 @@ def load_model(location: str | Path, config_dirs: Sequence[Path] = (), trusted_t
     if stored.architecture.target != trusted_target:
         require_trusted("model", stored.architecture, config_dirs)
     shape = len(stored.preprocessing.mean), stored.preprocessing.size, len(stored.classes)
-    with _readable(path):
+    with _readable(path), torch.random.fork_rng([]):  # building draws numbers that a calling program may count on
         network = build_network(stored.architecture, *shape, pretrained=False)
         model = Classifier(stored.architecture, network, stored.preprocessing, stored.classes)
         load_weights(model, stored.weights)
