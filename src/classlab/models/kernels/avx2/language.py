@@ -49,6 +49,7 @@ class Number:
     __sub__ = partialmethod(_combine, "sub")
     __floordiv__ = partialmethod(_combine, "udiv")  # both are for integers that are not negative
     __mod__ = partialmethod(_combine, "urem")
+    __lshift__ = partialmethod(_combine, "shl")
     __and__ = partialmethod(_combine, "and_")
 
     def within(self, stop: Index) -> Number:
@@ -60,6 +61,12 @@ class Number:
         code = recorder.get()
         greater = code.fcmp_ordered(">", self.value, other.value)
         return Number(code.or_(greater, code.fcmp_unordered("uno", self.value, self.value)))
+
+    def matches(self, other: Number) -> Number:
+        """An integer with a bit for each lane that equals `other`."""
+        code = recorder.get()
+        same = code.fcmp_ordered("==", self.value, self.like(other))
+        return Number(code.zext(code.bitcast(same, ir.IntType(same.type.count)), INTEGER))
 
     def integer(self) -> Number:
         return Number(recorder.get().fptosi(self.value, INTEGER))
@@ -143,6 +150,15 @@ def _on_stack(kind: ir.Type) -> Array:
         address = recorder.get().alloca(kind)
     address.align, address.type = 64, POINTER
     return Array(address)
+
+
+def bits(mask: Number) -> Iterator[Number]:
+    """The places of an integer's ones."""
+    code, left = recorder.get(), variable(mask)
+    for _ in loop(Number(code.ctpop(mask.value))):
+        now = left.load_integer()
+        left.store(now & (now - 1))
+        yield Number(code.cttz(now.value, ir.IntType(1)(1)))
 
 
 def loop(stop: Index, step: int = 1) -> Iterator[Number]:

@@ -22,20 +22,21 @@ from classlab.models.kernels.avx2.language import (
     Array,
     Number,
     at_most,
+    bits,
     filled,
     loop,
     scratch,
     variable,
-    where,
     zeros,
 )
+from classlab.models.kernels.avx2.winners import NOBODY, find_winners
 
 TIME_SHARE = 0.6  # about what it takes of the time of PyTorch's two layers
 MAX_PATCH = 1024  # values; on more, the filters outgrow the cache
 MAX_IMAGE = 2**24  # values; a winner is stored as the place of its patch in its image, in a float
 MAX_PIECES = 10  # registers that a loop over pools keeps to itself
-NOBODY = -1  # the winner of a pool that a ReLU silences
 MAX_LISTED = 256  # pools at a time
+MASK_FILTERS = 48  # at a time, as the bits of an integer
 JOB_FILTERS = 32  # at most; an image serves them all while it is in the cache
 
 
@@ -44,19 +45,12 @@ class Pooled(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: int, relu: bool) -> Tensor:
         images, filters = input.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).contiguous()
         images = (F.pad(images, (0, 0, *[padding] * 4)) if padding else images).contiguous()
-        (count, height, width, channels), (outputs, size, _, _) = images.shape, filters.shape
-        spare = -outputs % LANES
-        rows = torch.column_stack([filters.flatten(1), filters.new_zeros(outputs) if bias is None else bias])
-        strips = (F.pad(rows, (0, 0, 0, spare)) if spare else rows).view(-1, LANES, rows.shape[1]).mT.contiguous()
-        shape = count, outputs + spare, (height - size + 1) // 2, (width - size + 1) // 2
-        output = torch.empty(shape, dtype=input.dtype, device="cpu", memory_format=torch.channels_last)
-        best = output.permute(0, 2, 3, 1)
-        winners = input.new_empty(best.shape)
-        ctx.padding, ctx.sizes = padding, {"size": size, "channels": channels}
-        run(_forward, count * shape[2], images, strips, best, winners, relu=relu, **ctx.sizes)
+        output, winners = find_winners(images, filters, bias, relu)
+        ctx.padding, ctx.sizes = padding, {"size": filters.shape[1], "channels": filters.shape[3]}
         ctx.save_for_backward(input, weight, bias, images, filters, winners.view(torch.int32))  # so no hook rounds them
         ctx.plain = partial(_plain, padding=padding, relu=relu)
-        return output[:, :outputs].clone(memory_format=torch.channels_last) if spare else output
+        has_spare = output.shape[1] > len(weight)
+        return output[:, : len(weight)].clone(memory_format=torch.channels_last) if has_spare else output
 
     @staticmethod
     @or_pytorchs
@@ -81,42 +75,33 @@ def _plain(input: Tensor, weight: Tensor, bias: Tensor | None, *_: Tensor, paddi
     return output.relu() if relu else output
 
 
-def _forward(
-    job: Number, images: Array, strips: Array, best: Array, winners: Array, size: int, channels: int, relu: bool
-) -> None:
-    """A job is one row of pools. A strip is the weights of LANES filters, and then their biases."""
-    image, row, pitch, length = job // best.shape[1], job % best.shape[1], images.strides[1], size * channels
-    for strip in loop(strips.shape[0]):
-        for column in loop(best.shape[2]):
-            corners = [(2 * row + y) * pitch + (2 * column + x) * channels for y, x in product(range(2), repeat=2)]
-            sums = [variable(strips[strip, size * length].load(LANES)) for _ in corners]
-            for line in loop(size):
-                for at in loop(length):
-                    weights = strips[strip].after((line * length + at) * LANES).load(LANES)
-                    for corner, total in zip(corners, sums, strict=True):
-                        total.add(weights * images[image, line].after(corner + at).load())
-            # A ReLU is one more rival, which wins its ties.
-            (most, winner), *others = [(filled(0, LANES), filled(NOBODY, LANES))] * relu + [
-                (total.load(LANES), filled(0, LANES) + corner) for total, corner in zip(sums, corners, strict=True)
-            ]
-            for value, place in others:
-                wins = value.beats(most)
-                most, winner = where(wins, value, most), where(wins, place, winner)
-            best[image, row, column].after(strip * LANES).store(most)
-            winners[image, row, column].after(strip * LANES).store(winner)
-
-
 def _to_images(
     image: Number, upstream: Array, winners: Array, filters: Array, out: Array, size: int, channels: int
 ) -> None:
+    """Each patch's gradient is summed in registers, over the filters for which it won."""
     out[image].clear(out.strides[0])  # here, so that it is in this core's cache
-    for output in loop(filters.shape[0]):
-        for pools in _live_pools(upstream[image], winners[image], output):
-            for pieces in _pieces(size, length := size * channels):
-                weights = [filters[output, line].after(at).load(min(REGISTER, length - at)) for line, at in pieces]
-                for gradient, patch in _winners(pools, out[image]):
-                    for (line, at), vector in zip(pieces, weights, strict=True):
-                        patch[line].after(at).add(vector * gradient)
+    (rows, columns), length = ((side - size + 1) // 2 for side in out.shape[1:3]), size * channels
+    for first in loop(filters.shape[0], MASK_FILTERS):
+        for y in loop(2 * rows):
+            for x in loop(2 * columns):
+                pool, patch = y // 2 * columns + x // 2, y * out.strides[1] + x * channels
+                won = _won(winners[image, pool, first], at_most(filters.shape[0] - first, MASK_FILTERS), patch)
+                for pieces in _pieces(size, length):
+                    sums = [(line, at, variable(filled(0, min(REGISTER, length - at)))) for line, at in pieces]
+                    for output in bits(won):
+                        gradient, weights = upstream[image, pool, first + output].load(), filters[first + output]
+                        for line, at, total in sums:
+                            total.add(weights[line].after(at).load(min(REGISTER, length - at)) * gradient)
+                    for line, at, total in sums:
+                        out[image, line].after(patch + at).add(total.load(min(REGISTER, length - at)))
+
+
+def _won(winners: Array, count: Number, patch: Number) -> Number:
+    """A bit for each of `count` filters whose winner is `patch`. Spare filters may follow those."""
+    mask = variable(Number(INTEGER(0)))
+    for at in loop(count, LANES):
+        mask.add(winners.after(at).load(LANES).matches(patch) << at)
+    return mask.load_integer() & ((Number(INTEGER(1)) << count) - 1)
 
 
 def _to_filters(
