@@ -342,6 +342,7 @@ def test_a_run_whose_source_gave_its_classes_as_a_tuple_resumes(train, cli, inte
 
 def test_a_finished_run_does_not_answer_for_other_photos(train, cli):
     overrides = "data=folder", f"data.path={write_photos('photos')}"
+    train(*overrides, "trainer.dry_run=true")
     for _ in range(2):
         train(*overrides)
     assert "already finished" in train.result.out

@@ -52,7 +52,8 @@ def train_one(overrides: list[str], config_dirs: list[Path], program: str = "cla
     with own_hydra():
         recipe, run = _resumed_run(location, typed, config_dirs) if location else _new_run(typed, config_dirs)
     check_recipe(recipe)
-    if not location and run.summary().get("status") == "finished" and run.files_path.exists():
+    is_repeat = not location and run.summary().get("status") == "finished"
+    if is_repeat and run.files_path.exists() and not run.recipe().trainer.dry_run:  # a dry run makes way
         require_same_recipe(run, recipe)
         require_same_photos(run, recipe, "hydra.run.dir")
     from classlab.job import train  # brings in torch, which a refusal should not wait for
