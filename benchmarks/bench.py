@@ -217,13 +217,7 @@ def photos(_):
         show(title, {"classlab": ours} | usual("train", model), by="train_seconds")
         if model == "resnet18":
             predict = classlab("predict", ours.folder, "photos", "--output=labels.csv")
-            show(
-                "Predicting them with resnet18",
-                {
-                    "classlab": predict,
-                }
-                | usual("predict", model),
-            )
+            show("Predicting them with resnet18", {"classlab": predict} | usual("predict", model))
 
 
 def files(_):

@@ -49,7 +49,7 @@ def write_page(
         write_text(folder / "figures" / f"{name}.svg", svg)
     parts = {"charts": charts, "drawings": drawings, "galleries": galleries, "epochs": epochs, "config": config}
     write_text(
-        path := folder / "report.html", render("report.html", run=summary, exhibits=exhibits, **parts, **results)
+        path := Run(folder).report_path, render("report.html", run=summary, exhibits=exhibits, **parts, **results)
     )
     return path
 
