@@ -12,7 +12,7 @@ import classlab
 from classlab.data.load import load_data
 from classlab.hardware import Hardware
 from classlab.models.build import build_classifier
-from classlab.models.classifier import SURE_MARGIN, Classifier
+from classlab.models.classifier import SURE_MARGIN, Classifier, lead
 from classlab.models.speednet import PadForPooling
 from classlab.run import Run
 from classlab.training.average import Average
@@ -123,6 +123,8 @@ def test_scoring_in_bf16_gives_fp32s_answers(train, tta):
     folder = train(f"data.tta={tta}", "data.limit=1000")
     model, images = classlab.load(folder, "cpu").model, load_data(recipe()).train
     exact, fast = Hardware.choose("cpu", "fp32"), Hardware.choose("cpu", "bf16")
-    expected = predict_logits(model, images, exact).argmax(1)
+    logits = predict_logits(model, images, exact)
+    closest = lead(logits).argsort()[:300]  # most processors emulate bf16, slowly
+    images, expected = images.subset(closest), logits[closest].argmax(1)
     assert not torch.equal(predict_logits(model, images, fast).argmax(1), expected)
     assert torch.equal(settled_logits(model, images, fast).argmax(1), expected)

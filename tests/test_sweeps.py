@@ -226,7 +226,7 @@ def test_results_of_photos_that_have_changed_are_not_shown_as_current(cli, cold_
     )
     (photos / new).rename(photos / old)
     shutil.rmtree(cold_cache)
-    assert "1 skipped" in finish(spawn(*command[1:], "seed=0"))[1]
+    assert "1 skipped" in cli(*command, "seed=0").out
 
 
 def test_lopsided_classes_are_ranked_on_balanced_accuracy(train, cli):
