@@ -17,8 +17,13 @@ from classlab.models.kernels.avx2.tiles import Transform, across, empty_points
 
 MAX_POINTS = 10  # along a tile; rounding errors reach 6e-5 in norm, and grow nearly threefold with each further point
 MAX_CHUNK_TILES = 256
+# How `_whole_plane` weighs a line's pixels for each of its points, by the plane's side. Longer lines have no such rows.
+WHOLE_PLANES = {
+    2: [[1, 0], [1, 3**0.5], [1, -(3**0.5)]],
+    3: [[1, 2, 1], [1, 2**0.5, -1], [1, -2, 1], [1, -(2**0.5), -1]],
+}
 
-type Kept = dict[tuple[int, bool], Tensor]  # transformed filters, by tile and direction
+type Kept = dict[tuple[Transform, bool], Tensor]  # transformed filters, by transform and direction
 
 
 class Convolution(torch.autograd.Function):
@@ -29,10 +34,13 @@ class Convolution(torch.autograd.Function):
         ctx: Any, images: Tensor, weight: Tensor, tile: int, padding: int, side: int, kept: Kept | None
     ) -> Tensor:
         ctx.save_for_backward(images, weight)
-        transforms = _transforms(tile, weight.shape[2])
+        margins = padding, side + weight.shape[2] - 1 - padding - images.shape[2]
+        ctx.plain = lambda images, weight: F.conv2d(F.pad(images, margins * 2), weight)
+        if margins == (1, 1) and is_whole_plane(tile, weight.shape[2], side):
+            transforms, padding = _whole_plane(side), 0
+        else:
+            transforms = _transforms(tile, weight.shape[2])
         ctx.settings = transforms, padding, kept
-        after = side + weight.shape[2] - 1 - padding - images.shape[2]
-        ctx.plain = lambda images, weight: F.conv2d(F.pad(images, (padding, after) * 2), weight)
         filters, tiles = _filters(weight, transforms, False, kept), across(side, tile)
         output = _empty_planes(len(images), len(weight), side, side)
         for part, result in _chunks(tiles, images, output):
@@ -81,9 +89,24 @@ def _transforms(tile: int, size: int) -> Transforms:
     return Transforms(*(Transform(matrix, tile) for matrix in matrices))
 
 
+def is_whole_plane(tile: int, size: int, side: int) -> bool:
+    return size == 3 and tile == side and side in WHOLE_PLANES
+
+
+@cache
+def _whole_plane(side: int) -> Transforms:
+    """Where one tile has the padding's zeros on both sides, it needs one point less along each."""
+    outputs = torch.tensor(WHOLE_PLANES[side], dtype=torch.float64, device="cpu")
+    inputs = outputs.flip(1)
+    # Each of a filter's taps shifts the line, and each shift is a weighted sum of the points' outer products.
+    outer = (outputs[:, :, None] * inputs[:, None]).flatten(1)
+    shifts = torch.stack([outputs.new_ones(side - abs(by)).diag(by).flatten() for by in (-1, 0, 1)])
+    return Transforms(*(Transform(matrix, side) for matrix in (inputs, (shifts @ outer.pinverse()).T, outputs)))
+
+
 def _filters(weight: Tensor, transforms: Transforms, backward: bool, kept: Kept | None) -> Tensor:
     """As (points, inputs, outputs). Going backward swaps those two."""
-    kept, key = {} if kept is None else kept, (transforms.outputs.tile, backward)
+    kept, key = {} if kept is None else kept, (transforms.filters, backward)
     if key not in kept:
         planes = weight.permute(0, 2, 3, 1)
         if not backward:  # as a plain transpose, which PyTorch copies fastest
