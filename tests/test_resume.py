@@ -353,12 +353,12 @@ def test_a_finished_run_does_not_answer_for_other_photos(train, cli):
 
 
 @pytest.mark.parametrize("command", ["train", "inspect"])
-@pytest.mark.parametrize("name", ["report.html", "files.json", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["report.html", "files.json", "metrics.jsonl", "figures/loss.svg"])
 def test_another_programs_files_are_not_written_over(cli, command, name):
-    Path("mine").mkdir()
+    Path("mine", name).parent.mkdir(parents=True)
     Path("mine", name).write_text("[]")
     assert f"holds {name} but no config.yaml" in cli(command, "hydra.run.dir=mine", code=1).err
-    assert [path.read_text() for path in Path("mine").iterdir()] == ["[]"]
+    assert contents("mine") == {Path("mine", name): b"[]"}
 
 
 def test_an_inspection_makes_way(train, cli):

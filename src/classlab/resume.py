@@ -23,9 +23,11 @@ def discard_other_dry_run(run: Run, recipe: Recipe) -> None:
 def require_vacant(run: Run) -> None:
     """A folder with no config.yaml may hold another program's files, under the names that a run writes."""
     inspected = run.report_path.is_file() and PAGE_MARK in run.report_path.read_bytes()
+    ours = [run.report_path, run.files_path, *run.figures().values()] if inspected else []
     for path in run.results():
-        if path.exists() and not (inspected and path in (run.report_path, run.files_path)):
-            raise ClasslabError(f"{run.folder} holds {path.name} but no config.yaml. Choose another hydra.run.dir.")
+        if path.exists() and path not in ours:
+            name = path.relative_to(run.folder).as_posix()
+            raise ClasslabError(f"{run.folder} holds {name} but no config.yaml. Choose another hydra.run.dir.")
 
 
 def require_same_recipe(run: Run, recipe: Recipe) -> None:
@@ -34,15 +36,8 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         return require_vacant(run)
     if summary.get("status") == "failed" and not run.checkpoint_path.exists():
         return  # there is nothing to lose, and the new recipe may be the remedy
-    before, now = run.recipe().settings(), recipe.settings()
     movable = summary.get("status") != "finished" and run.checkpoint_path.exists()
-    compared = (before.keys() | now.keys()) - MACHINE - (LOCATIONS if movable else set())
-    changes = [
-        f"{key} was {before.get(key)}, not {now.get(key)}"
-        for key in sorted(compared)
-        if before.get(key) != now.get(key)
-    ]
-    if changes:
+    if changes := _changes(run, recipe, MACHINE | LOCATIONS if movable else MACHINE):
         named = "; ".join(changes[:4]) + " and more" * (len(changes) > 4)
         remedy = "Leave the change out to continue it, or start a new run in another folder."
         if summary.get("status") == "finished":
@@ -50,14 +45,30 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         raise ClasslabError(f"{run.folder} holds a run with another recipe: {named}.\n{remedy}")
 
 
-def require_same_photos(run: Run, recipe: Recipe, folder_key: str) -> None:
-    """A finished run stands in for a new one only while its photos are as it found them."""
+def require_same_photos(run: Run, recipe: Recipe, folder_key: str, checked: set[str]) -> None:
+    """A finished run stands in for a new one only while its photos are as it found them.
+
+    Runs that share `checked` load the same photos once.
+    """
+    summary = run.summary()
+    if summary.get("status") != "finished" or not run.files_path.exists() or _changes(run, recipe, MACHINE):
+        return
+    then = summary["classes"], summary["data"]["fingerprints"]
+    if (key := str([recipe.data, then])) in checked:
+        return
     from classlab.data.load import load_data
     from classlab.models.build import stored_size
 
-    data, summary = load_data(recipe, stored_size(recipe), run.files()), run.summary()
-    if (data.classes, data.fingerprints()) != (summary["classes"], summary["data"]["fingerprints"]):
+    data = load_data(recipe, stored_size(recipe), run.files())
+    if (data.classes, data.fingerprints()) != then:
         raise ClasslabError(
             f"The images or labels of {recipe.data.path} have changed since {run.folder} finished. "
             f"Put back what was there, or choose another {folder_key}."
         )
+    checked.add(key)
+
+
+def _changes(run: Run, recipe: Recipe, ignored: set[str]) -> list[str]:
+    before, now = run.recipe().settings(), recipe.settings()
+    changed = (key for key in sorted((before | now).keys() - ignored) if before.get(key) != now.get(key))
+    return [f"{key} was {before.get(key)}, not {now.get(key)}" for key in changed]

@@ -16,6 +16,8 @@ from classlab.files import write_json, write_text
 from classlab.recipe import Recipe
 
 FORMAT = 1  # of the folder, the checkpoint and the model file alike
+GALLERIES = ("samples", "augmented", "filters", "predictions", "mistakes")
+FIGURES = ("accuracy", "loss", "step_loss", "learning_rate", "seconds", "class_counts", "confusion", *GALLERIES)
 
 Row = dict[str, Any]
 FileRecord = dict[str, str]  # path, label, content, listing; then split, pixels, thumbnail, unused, or left_out
@@ -90,6 +92,9 @@ class Run:
     def log_path(self) -> Path:
         return self.folder / "train.log"
 
+    def figures(self) -> dict[str, Path]:
+        return {name: self.folder / "figures" / f"{name}.svg" for name in FIGURES}
+
     def recipe(self) -> Recipe:
         # Plain YAML: a stored config must never have its interpolations resolved.
         loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
@@ -128,7 +133,7 @@ class Run:
 
     def results(self) -> list[Path]:
         results = [self.checkpoint_path, self.model_path, self.metrics_path, self.evaluation_path, self.exhibits_path]
-        return [*results, self.files_path, self.report_path, self.summary_path]
+        return [*results, self.files_path, self.report_path, *self.figures().values(), self.summary_path]
 
     def discard(self) -> None:
         """Delete the run's results, and nothing else that the folder holds."""

@@ -47,7 +47,7 @@ class Sweep:
     overrides: list[str]
     jobs: dict[Path, SweepJob] = field(default_factory=dict)  # by folder, which a job's config decides
     folder: Path = Path()
-    checked_data: set[str] = field(default_factory=set)  # so that jobs on the same photos load them once
+    checked_data: set[str] = field(default_factory=set)
 
     def add(self, config: DictConfig, hydra_config: DictConfig) -> SweepJob:
         """The job for a composed config. Two spellings of one config are one job."""
@@ -65,12 +65,7 @@ class Sweep:
             )
         discard_other_dry_run(job.run, recipe)
         require_same_recipe(job.run, recipe)
-        summary = job.run.summary()
-        if summary.get("status") == "finished" and job.run.files_path.exists():
-            data = str([recipe.data, summary["classes"], summary["data"]["fingerprints"]])
-            if data not in self.checked_data:
-                require_same_photos(job.run, recipe, "hydra.sweep.dir")
-                self.checked_data.add(data)
+        require_same_photos(job.run, recipe, "hydra.sweep.dir", self.checked_data)
         return job
 
     def run_job(self, config: DictConfig) -> float:

@@ -19,7 +19,7 @@ from classlab.cores import team_size
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
 from classlab.recipe import Recipe
-from classlab.resume import require_same_photos, require_same_recipe
+from classlab.resume import require_same_photos
 from classlab.run import Run
 from classlab.terminal import warn
 
@@ -52,10 +52,8 @@ def train_one(overrides: list[str], config_dirs: list[Path], program: str = "cla
     with own_hydra():
         recipe, run = _resumed_run(location, typed, config_dirs) if location else _new_run(typed, config_dirs)
     check_recipe(recipe)
-    is_repeat = not location and run.summary().get("status") == "finished"
-    if is_repeat and run.files_path.exists() and not run.recipe().trainer.dry_run:  # a dry run makes way
-        require_same_recipe(run, recipe)
-        require_same_photos(run, recipe, "hydra.run.dir")
+    if not location:
+        require_same_photos(run, recipe, "hydra.run.dir", set())
     from classlab.job import train  # brings in torch, which a refusal should not wait for
 
     launch = Launch(program, [item for item in typed if not item.startswith("hydra")], config_dirs)

@@ -10,7 +10,7 @@ from classlab.display import SPLIT_TITLES
 from classlab.files import write_text
 from classlab.report.charts import COLOURS, Chart
 from classlab.report.render import render
-from classlab.run import Row, Run
+from classlab.run import GALLERIES, Row, Run
 from classlab.scores import interval, per_class
 
 CONFUSED_PAIRS = 8
@@ -42,16 +42,14 @@ def write_page(
         drawings["confusion"] = render("confusion.svg", classes=classes, matrix=evaluation["confusion"])
         results = _results(summary, evaluation)
 
-    known = ("samples", "augmented", "filters", "predictions", "mistakes")
-    sheets = {name: render("gallery.svg", tiles=galleries[name]) for name in known if galleries.get(name)}
-    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    sheets = {name: render("gallery.svg", tiles=galleries[name]) for name in GALLERIES if galleries.get(name)}
+    run = Run(folder)
     for name, svg in (charts | drawings | sheets).items():
-        write_text(folder / "figures" / f"{name}.svg", svg)
+        (path := run.figures()[name]).parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, svg)
     parts = {"charts": charts, "drawings": drawings, "galleries": galleries, "epochs": epochs, "config": config}
-    write_text(
-        path := Run(folder).report_path, render("report.html", run=summary, exhibits=exhibits, **parts, **results)
-    )
-    return path
+    write_text(run.report_path, render("report.html", run=summary, exhibits=exhibits, **parts, **results))
+    return run.report_path
 
 
 def _charts(rows: list[Row], epochs: list[Row], exhibits: dict[str, Any]) -> dict[str, Chart]:
