@@ -7,8 +7,9 @@ from pathlib import Path
 import hydra
 import pytest
 import torch
-from helpers import SMALL, write_photos
+from helpers import SMALL, assert_same_run, picture, write_photos
 from hydra.core.hydra_config import HydraConfig
+from PIL import Image
 
 import classlab
 
@@ -63,3 +64,34 @@ def test_what_is_no_image_is_refused(train):
     for wrong, name in ((None, "NoneType"), (b"\xff\xd8", "bytes"), ("", "an empty path")):
         with pytest.raises(classlab.ClasslabError, match=f"Cannot predict on {name}"):
             model.predict(wrong)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_torch_modes_change_nothing(mode):
+    model, images = classlab.load(classlab.train(*SMALL, "hydra.run.dir=plain")), list(map(picture, range(4)))
+    with mode():
+        found = classlab.load(classlab.train(*SMALL, "hydra.run.dir=within")).predict(images)
+    assert_same_run("plain", "within")
+    assert found == model.predict(images)
+
+
+def test_a_generator_may_reuse_or_close_its_images(train, monkeypatch):
+    monkeypatch.setattr("classlab.data.decode.SLOW_FILE_SECONDS", 0)  # so that threads join in
+    model, paths = classlab.load(train()), sorted(write_photos("photos").rglob("*0.png")) * 8
+
+    def reused():
+        frame = Image.new("RGB", (60, 40))
+        for seed in range(30):
+            frame.paste(picture(seed))
+            yield frame
+
+    def closed():
+        for path in paths:
+            with Image.open(path) as image:
+                yield image
+
+    assert model.predict(reused()) == model.predict(map(picture, range(30)))
+    assert [found.top for found in model.predict(closed())] == [found.top for found in model.predict(paths)]
+    with Image.open(paths[0]) as unread:
+        pass
+    assert "closed before it was read" in model.predict(unread)[0].error

@@ -366,3 +366,24 @@ def test_an_inspection_makes_way(train, cli):
     for _ in range(2):
         cli("inspect", *overrides, "hydra.run.dir=run")
     assert summary(train(*overrides))["status"] == "finished"
+
+
+def test_an_empty_resume_starts_nothing(cli):
+    assert "has no folder" in cli("train", "resume=", code=1).err and not Path("outputs").exists()
+
+
+def test_a_finished_run_does_not_stand_in_once_conflicting_labels_are_put_right(train):
+    photos = write_photos("photos")
+    wrong = Path(shutil.copy(photos / "cat/0.png", photos / "dog/wrong.png"))
+    train(*(overrides := ["data=folder", "data.path=photos"]))
+    for harmless in (".DS_Store", "cat/notes.txt"):
+        (photos / harmless).write_text("no picture")
+    shutil.copy(photos / "cat/1.png", photos / "cat/again.png")
+    train(*overrides)
+    assert "already finished" in train.result.out
+    wrong.unlink()
+    train(*overrides, code=1)
+    assert "have changed since" in train.result.err
+    Path("run/config.yaml").unlink()
+    train(*overrides, code=1)
+    assert "but no config.yaml" in train.result.err

@@ -93,7 +93,8 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
                     seen += history.split(Marks(photo.path, *marks)) == "train"
             advance(1)
     if not rows:
-        raise ClasslabError(f"{location} gives no labelled images. It needs one subfolder for each class.")
+        hint = "Paths are relative to the table." if location.is_file() else "It needs one subfolder for each class."
+        raise ClasslabError(f"{location} gives no labelled images. {hint}")
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
     caveats += ["test-time augmentation"] * bool(predictor.model.views)
     caveats += [f"{seen:,} images from the model's training split"] * bool(seen)

@@ -41,9 +41,16 @@ class Hardware:
         """Make a CUDA device the current one, which is the one that seeds and NCCL act on."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
-    def own_random_numbers(self) -> AbstractContextManager[None]:
-        """Seeds set inside do not reach a calling program, whose random search would repeat one trial."""
-        return torch.random.fork_rng([self.device] if self.device.type != "cpu" else [])
+    @contextmanager
+    def apart_from_caller(self) -> Iterator[None]:
+        """A calling program's modes stay out. Our seeds stay in, or its random search would repeat one trial."""
+        with (
+            torch.random.fork_rng([self.device] if self.device.type != "cpu" else []),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield
 
     @property
     def name(self) -> str:

@@ -45,7 +45,7 @@ def train(recipe: Recipe, folder: Path, launch: Launch, feature_threads: int | N
     with hardware.selected(), join_team(hardware.device) as team, Stop() as stop, ExitStack() as stack:
         stack.enter_context(threads(recipe.trainer.threads or default_threads()))
         stack.enter_context(giving_way(hardware.device))
-        stack.enter_context(hardware.own_random_numbers())
+        stack.enter_context(hardware.apart_from_caller())
         if team.leads:
             discard_other_dry_run(Run(folder), recipe)
         run = Run(team.leaders(folder))

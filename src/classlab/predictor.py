@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +14,10 @@ from PIL import Image
 
 from classlab.checks import check_top_k
 from classlab.crowding import giving_way
-from classlab.data.decode import Unreadable, decode, in_parallel
+from classlab.data.decode import Unreadable, attempt, decode, in_parallel
 from classlab.data.photos.listing import walk
 from classlab.errors import ClasslabError, explained
-from classlab.hardware import choose_device
+from classlab.hardware import Hardware, choose_device
 from classlab.models.store import load_model
 from classlab.training.evaluate import inference_batch_size
 
@@ -59,8 +60,7 @@ class Predictor:
         """The same as `predict`, one at a time and in constant memory."""
         check_top_k(top_k)
         with explained():
-            for source, result in self.look(_expand(inputs)):
-                path = source if isinstance(source, Path) else None
+            for path, result in self.look(_expand(inputs)):
                 if isinstance(result, Unreadable):
                     yield Prediction(path, error=str(result))
                 else:
@@ -68,18 +68,23 @@ class Predictor:
                     names = [self.classes[place] for place in places.tolist()]
                     yield Prediction(path, list(zip(names, chances.tolist(), strict=True)))
 
-    def look(self, sources: Iterable[Path | Image.Image]) -> Iterator[tuple[Path | Image.Image, Seen | Unreadable]]:
-        decoded = in_parallel(lambda source: decode(source, self.model.preprocessing.stored_shape), sources)
+    def look(self, sources: Iterable[Path | Image.Image]) -> Iterator[tuple[Path | None, Seen | Unreadable]]:
+        read = partial(decode, shape=self.model.preprocessing.stored_shape)
+        # An image in memory cannot wait for a thread: the caller's generator may reuse or close it as it moves on.
+        items = (source if isinstance(source, Path) else attempt(read, source) for source in sources)
+        decoded = in_parallel(lambda item: read(item) if isinstance(item, Path) else item, items)
         with giving_way(self.device):  # also to the threads that decode
             for batch in batched(decoded, inference_batch_size(self.model, self.device), strict=False):
                 readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
                 rows = iter(self._logits(np.stack(readable)) if readable else torch.empty(0))
-                for source, pixels in batch:
-                    yield source, pixels if isinstance(pixels, Unreadable) else Seen(pixels, next(rows))
+                for item, pixels in batch:
+                    path = item if isinstance(item, Path) else None
+                    yield path, pixels if isinstance(pixels, Unreadable) else Seen(pixels, next(rows))
 
     @torch.no_grad()
     def _logits(self, images: np.ndarray) -> torch.Tensor:
-        logits: torch.Tensor = self.model(torch.from_numpy(images).to(self.device))
+        with Hardware(self.device).autocast():  # fp32, whatever the caller's own autocast
+            logits: torch.Tensor = self.model(torch.from_numpy(images).to(self.device))
         return logits.cpu()
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from classlab.errors import ClasslabError
 from classlab.recipe import Recipe
-from classlab.run import Run
+from classlab.run import FileRecord, Run
 
 MACHINE = {"trainer.device", "trainer.compile"}
 # Files may move; a checkpoint knows their contents.
@@ -27,7 +27,7 @@ def require_vacant(run: Run) -> None:
     for path in run.results():
         if path.exists() and path not in ours:
             name = path.relative_to(run.folder).as_posix()
-            raise ClasslabError(f"{run.folder} holds {name} but no config.yaml. Choose another hydra.run.dir.")
+            raise ClasslabError(f"{run.folder} holds {name} but no config.yaml. Move it, or use another folder.")
 
 
 def require_same_recipe(run: Run, recipe: Recipe) -> None:
@@ -51,7 +51,8 @@ def require_same_photos(run: Run, recipe: Recipe, folder_key: str, checked: set[
     Runs that share `checked` load the same photos once.
     """
     summary = run.summary()
-    if summary.get("status") != "finished" or not run.files_path.exists() or _changes(run, recipe, MACHINE):
+    on_photos = run.config_path.exists() and run.files_path.exists()
+    if summary.get("status") != "finished" or not on_photos or _changes(run, recipe, MACHINE):
         return
     then = summary["classes"], summary["data"]["fingerprints"]
     if (key := str([recipe.data, then])) in checked:
@@ -59,13 +60,18 @@ def require_same_photos(run: Run, recipe: Recipe, folder_key: str, checked: set[
     from classlab.data.load import load_data
     from classlab.models.build import stored_size
 
-    data = load_data(recipe, stored_size(recipe), run.files())
-    if (data.classes, data.fingerprints()) != then:
+    data = load_data(recipe, stored_size(recipe), files := run.files())
+    # What a run left out stays out of its fingerprints, even once conflicting labels are put right.
+    if (data.classes, data.fingerprints()) != then or _labelled(data.files) != _labelled(files):
         raise ClasslabError(
             f"The images or labels of {recipe.data.path} have changed since {run.folder} finished. "
             f"Put back what was there, or choose another {folder_key}."
         )
     checked.add(key)
+
+
+def _labelled(files: list[FileRecord]) -> set[tuple[str, str]]:
+    return {(file["content"], file["label"]) for file in files if file["content"]}
 
 
 def _changes(run: Run, recipe: Recipe, ignored: set[str]) -> list[str]:

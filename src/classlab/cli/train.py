@@ -91,4 +91,6 @@ def _program() -> str:
 
 def _resumed(overrides: list[str]) -> str | None:
     location = next((item.partition("=")[2] for item in overrides if item.startswith("resume=")), "null")
+    if not location.strip("'\""):
+        raise ClasslabError("resume= has no folder after it. Give a run's folder, or leave it out.")
     return None if location == "null" else location.strip("'\"")

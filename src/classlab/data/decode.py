@@ -62,29 +62,33 @@ def decode(source: Source, shape: Shape) -> np.ndarray:
         return np.asarray(shown.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
 
 
+def attempt[T, R](function: Callable[[T], R], item: T) -> R | Unreadable:
+    try:
+        return function(item)
+    except OSError as error:
+        return Unreadable(error.strerror or first_line(error))
+
+
 def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, R | Unreadable]]:
     """Each item with its result or its reason for having none, in order and in bounded memory.
 
     All cores join in once three items in a row have been slow.
     """
 
-    def attempt(item: T) -> tuple[T, R | Unreadable]:
-        try:
-            return item, function(item)
-        except OSError as error:
-            return item, Unreadable(error.strerror or first_line(error))
+    def paired(item: T) -> tuple[T, R | Unreadable]:
+        return item, attempt(function, item)
 
     items, slow = iter(items), 0
     for item in items:
         started = time.perf_counter()
-        outcome = attempt(item)
+        outcome = paired(item)
         slow = slow + 1 if time.perf_counter() - started > SLOW_FILE_SECONDS else 0
         yield outcome
         if slow == 3:
             break
     cores = usable_cores()
     with ThreadPoolExecutor(cores) as pool:  # Pillow lets go of the interpreter while it decodes
-        yield from pool.map(attempt, items, buffersize=32 * cores)
+        yield from pool.map(paired, items, buffersize=32 * cores)
 
 
 @contextmanager
@@ -99,6 +103,8 @@ def _opened(source: Source) -> Iterator[Image.Image]:
         raise Unreadable(too_large) from None
     except Image.UnidentifiedImageError:
         raise Unreadable("not an image in a known format") from None
+    except AssertionError as error:
+        raise Unreadable("damaged, or closed before it was read") from error
     except MemoryError:
         raise
     except Exception as error:  # decoders raise all kinds on damaged files
