@@ -130,10 +130,10 @@ def test_a_stored_run_keeps_the_originals_of_copies_in_split_folders(train, cli,
 def test_a_finished_job_does_not_stand_for_another_fold(train):
     write_table("path,label,fold", in_turn)
     run = Run(train(*TABLE))
-    require_same_photos(run, run.recipe(), "hydra.sweep.dir")
+    require_same_photos(run, run.recipe(), "hydra.sweep.dir", set())
     write_table("path,label,fold", lambda number: in_turn(number + 1))
     with pytest.raises(ClasslabError, match="have changed"):
-        require_same_photos(run, run.recipe(), "hydra.sweep.dir")
+        require_same_photos(run, run.recipe(), "hydra.sweep.dir", set())
 
 
 def test_a_limited_run_remembers_what_its_starting_weights_trained_on(train):

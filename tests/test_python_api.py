@@ -67,10 +67,12 @@ def test_what_is_no_image_is_refused(train):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
-def test_the_callers_torch_modes_change_nothing(mode):
-    model, images = classlab.load(classlab.train(*SMALL, "hydra.run.dir=plain")), list(map(picture, range(4)))
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_callers_torch_modes_change_nothing(train, mode, precision):
+    overrides, images = [f"trainer.precision={precision}", "data.limit=100"], list(map(picture, range(4)))
+    model = classlab.load(train(*overrides, name="plain"))
     with mode():
-        found = classlab.load(classlab.train(*SMALL, "hydra.run.dir=within")).predict(images)
+        found = classlab.load(train(*overrides, name="within")).predict(images)
     assert_same_run("plain", "within")
     assert found == model.predict(images)
 

@@ -35,7 +35,10 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         enabled = self.precision != "fp32"
-        return torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled)
+        # Inside any other autocast, even one that is off, a cache would keep the first step's weights for all steps.
+        return torch.autocast(
+            self.device.type, DTYPES[self.precision] if enabled else None, enabled, cache_enabled=False
+        )
 
     def selected(self) -> AbstractContextManager[object]:
         """Make a CUDA device the current one, which is the one that seeds and NCCL act on."""
