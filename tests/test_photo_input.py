@@ -1,5 +1,6 @@
 """Folders, tables and files that could be misread without a word."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -82,6 +83,21 @@ def test_a_split_column_is_known_by_its_cells():
         load(path="labels.csv")
     assert labels("path,label\na,train\nb,test") == ["train", "test"]
     assert labels("path,label,environment\na,cat,dev\nb,dog,test\nc,dog,prod") == ["cat", "dog", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("heading", "usual", "rare", "held_out"),
+    [("is_valid", "False", "True", "val"), ("Is Test", "no", "YES", "test"), ("is_training_image", "1", "0", "test")],
+)
+def test_a_true_or_false_column_is_never_passed_over(heading, usual, rare, held_out):
+    paths = write_table(f"path,label,{heading}", lambda number: usual if number % 4 else rare)
+    with pytest.raises(ClasslabError, match="may mark held-out") as refusal:
+        load(path="labels.csv")
+    advice = re.findall(r"data.split_column=\w+", str(refusal.value))
+    found = fates(load(*advice, "data.val_fraction=0", path="labels.csv"))
+    assert found == dict(zip(paths, [held_out, "train", "train", "train"] * 10, strict=True))
+    write_table(f"path,label,{heading}", lambda _: usual)
+    assert load(path="labels.csv").test
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,13 @@ HEADINGS = {
     "label": r"(label|class|category|target|species)(s|es|name)?",
     "split": r"split|set|subset|partition",
 }
+# Headings of true-or-false columns, as fastai's `is_valid`, with the splits for true and for false.
+FLAGS = {
+    r"(is)?val(id|idation)?": ("val", "train"),
+    r"(is)?test": ("test", "train"),
+    r"(is)?train(ing)?(image)?": ("train", "test"),
+}
+TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 Line = tuple[int, list[str]]
 
@@ -42,6 +49,8 @@ def list_table(
     if not (places["split"] or columns["split"] or lenient):
         others = (place for place in range(len(header)) if place not in places["path"] + places["label"])
         places["split"] = [place for place in others if _holds_splits(lines, place, new_run)]
+    if new_run and not (places["split"] or columns["split"]):
+        _refuse_unnamed_flag(table, header, lines)
     for role, found in places.items():
         if len(found) > 1 or (columns[role] and not found):
             choices = ", ".join(header[place] for place in found or range(len(header)))
@@ -58,6 +67,8 @@ def list_table(
         if cells[: len(header)] == header or cells[0].startswith("# "):
             continue
         name, label, split = (cells[places[role][0]] if places[role] else None for role in HEADINGS)
+        if split and split.lower() in TRUTHS and (meanings := _flagged(header[places["split"][0]])):
+            split = meanings[not TRUTHS[split.lower()]]
         photo = Photo(base / (name or "").replace("\\", "/"), as_label(label or ""), split_named(split or ""))
         if not name or not label:
             photo.problem = f"line {number} has no {'label' if name else 'path'}"
@@ -133,9 +144,24 @@ def _holds_splits(lines: list[Line], place: int, new_run: bool) -> bool:
     return new_run and has_others and 0 < len(splits) == sum(any(cells[place : place + 1]) for _, cells in lines)
 
 
-def _matches(header: list[str], role: str, name: str | None) -> list[int]:
-    def plain(heading: str) -> str:
-        return re.sub(r"[\s_-]", "", heading).casefold()
+def _refuse_unnamed_flag(table: Path, header: list[str], lines: list[Line]) -> None:
+    """Only its author knows whether `is_valid` marks validation images or sound ones."""
+    for place, heading in enumerate(header):
+        if _flagged(heading) and {True, False} <= {TRUTHS.get(row[place].lower()) for _, row in lines if row[place:]}:
+            raise ClasslabError(
+                f"The column {heading} of {table} may mark held-out images. "
+                f"If it does, set data.split_column={heading.replace(' ', '_')}; if not, rename it."
+            )
 
-    wanted = re.escape(plain(str(name))) if name else HEADINGS[role]
-    return [place for place, heading in enumerate(header) if re.fullmatch(wanted, plain(heading))]
+
+def _flagged(heading: str) -> tuple[str, str] | None:
+    return next((splits for pattern, splits in FLAGS.items() if re.fullmatch(pattern, _plain(heading))), None)
+
+
+def _matches(header: list[str], role: str, name: str | None) -> list[int]:
+    wanted = re.escape(_plain(str(name))) if name else HEADINGS[role]
+    return [place for place, heading in enumerate(header) if re.fullmatch(wanted, _plain(heading))]
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\s_-]", "", heading).casefold()
