@@ -31,7 +31,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import classlab
+from classlab import ClasslabError
 from classlab.data.split import digest
+from classlab.resume import require_same_photos
 from classlab.run import Run
 from classlab.training import trainer
 from classlab.training.step import Stepper
@@ -387,3 +389,16 @@ def test_a_finished_run_does_not_stand_in_once_conflicting_labels_are_put_right(
     Path("run/config.yaml").unlink()
     train(*overrides, code=1)
     assert "but no config.yaml" in train.result.err
+
+
+def test_each_finished_job_is_checked_against_the_labels_that_it_found(train):
+    photos, overrides = write_photos("photos"), ["data=folder", "data.path=photos"]
+    wrong = Path(shutil.copy(photos / "cat/0.png", photos / "dog/wrong.png"))
+    stale = Run(train(*overrides, name="stale"))
+    wrong.unlink()
+    (photos / "cat/0.png").unlink()
+    fresh, checked = Run(train(*overrides, name="fresh")), set()
+    assert fresh.summary()["data"]["fingerprints"] == stale.summary()["data"]["fingerprints"]
+    require_same_photos(fresh, fresh.recipe(), "hydra.sweep.dir", checked)
+    with pytest.raises(ClasslabError, match="have changed"):
+        require_same_photos(stale, stale.recipe(), "hydra.sweep.dir", checked)

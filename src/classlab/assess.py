@@ -10,7 +10,7 @@ from classlab.crowding import giving_way
 from classlab.data.decode import Unreadable
 from classlab.data.load import load_data
 from classlab.data.photos.history import History, Marks, was_lenient
-from classlab.data.photos.listing import Photo, list_folder
+from classlab.data.photos.listing import Photo, list_folder, no_images
 from classlab.data.photos.store import thumbnail
 from classlab.data.photos.table import list_table
 from classlab.data.split import digest
@@ -93,8 +93,7 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
                     seen += history.split(Marks(photo.path, *marks)) == "train"
             advance(1)
     if not rows:
-        hint = "Paths are relative to the table." if location.is_file() else "It needs one subfolder for each class."
-        raise ClasslabError(f"{location} gives no labelled images. {hint}")
+        raise no_images(location, photos)
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
     caveats += ["test-time augmentation"] * bool(predictor.model.views)
     caveats += [f"{seen:,} images from the model's training split"] * bool(seen)

@@ -51,7 +51,7 @@ class Hardware:
             torch.random.fork_rng([self.device] if self.device.type != "cpu" else []),
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.autocast(self.device.type, enabled=False),
+            Hardware(self.device).autocast(),
         ):
             yield
 

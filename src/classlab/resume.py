@@ -45,24 +45,27 @@ def require_same_recipe(run: Run, recipe: Recipe) -> None:
         raise ClasslabError(f"{run.folder} holds a run with another recipe: {named}.\n{remedy}")
 
 
+def has_recipe(run: Run, recipe: Recipe) -> bool:
+    return run.config_path.exists() and not _changes(run, recipe, MACHINE)
+
+
 def require_same_photos(run: Run, recipe: Recipe, folder_key: str, checked: set[str]) -> None:
-    """A finished run stands in for a new one only while its photos are as it found them.
+    """A finished run of this recipe stands in for a new one only while its photos are as it found them.
 
     Runs that share `checked` load the same photos once.
     """
     summary = run.summary()
-    on_photos = run.config_path.exists() and run.files_path.exists()
-    if summary.get("status") != "finished" or not on_photos or _changes(run, recipe, MACHINE):
+    if summary.get("status") != "finished" or not run.files_path.exists():
         return
-    then = summary["classes"], summary["data"]["fingerprints"]
+    # What a run left out stays out of its fingerprints, even once conflicting labels are put right.
+    then = summary["classes"], summary["data"]["fingerprints"], _labelled(files := run.files())
     if (key := str([recipe.data, then])) in checked:
         return
     from classlab.data.load import load_data
     from classlab.models.build import stored_size
 
-    data = load_data(recipe, stored_size(recipe), files := run.files())
-    # What a run left out stays out of its fingerprints, even once conflicting labels are put right.
-    if (data.classes, data.fingerprints()) != then or _labelled(data.files) != _labelled(files):
+    data = load_data(recipe, stored_size(recipe), files)
+    if (data.classes, data.fingerprints(), _labelled(data.files)) != then:
         raise ClasslabError(
             f"The images or labels of {recipe.data.path} have changed since {run.folder} finished. "
             f"Put back what was there, or choose another {folder_key}."
@@ -70,8 +73,8 @@ def require_same_photos(run: Run, recipe: Recipe, folder_key: str, checked: set[
     checked.add(key)
 
 
-def _labelled(files: list[FileRecord]) -> set[tuple[str, str]]:
-    return {(file["content"], file["label"]) for file in files if file["content"]}
+def _labelled(files: list[FileRecord]) -> list[tuple[str, str]]:
+    return sorted({(file["content"], file["label"]) for file in files if file["content"]})
 
 
 def _changes(run: Run, recipe: Recipe, ignored: set[str]) -> list[str]:

@@ -92,8 +92,12 @@ class Run:
     def log_path(self) -> Path:
         return self.folder / "train.log"
 
+    @property
+    def figures_folder(self) -> Path:
+        return self.folder / "figures"
+
     def figures(self) -> dict[str, Path]:
-        return {name: self.folder / "figures" / f"{name}.svg" for name in FIGURES}
+        return {name: self.figures_folder / f"{name}.svg" for name in FIGURES}
 
     def recipe(self) -> Recipe:
         # Plain YAML: a stored config must never have its interpolations resolved.

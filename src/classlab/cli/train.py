@@ -19,7 +19,7 @@ from classlab.cores import team_size
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
 from classlab.recipe import Recipe
-from classlab.resume import require_same_photos
+from classlab.resume import has_recipe, require_same_photos
 from classlab.run import Run
 from classlab.terminal import warn
 
@@ -52,7 +52,7 @@ def train_one(overrides: list[str], config_dirs: list[Path], program: str = "cla
     with own_hydra():
         recipe, run = _resumed_run(location, typed, config_dirs) if location else _new_run(typed, config_dirs)
     check_recipe(recipe)
-    if not location:
+    if not location and has_recipe(run, recipe):  # `train` refuses any other
         require_same_photos(run, recipe, "hydra.run.dir", set())
     from classlab.job import train  # brings in torch, which a refusal should not wait for
 
@@ -90,7 +90,7 @@ def _program() -> str:
 
 
 def _resumed(overrides: list[str]) -> str | None:
-    location = next((item.partition("=")[2] for item in overrides if item.startswith("resume=")), "null")
-    if not location.strip("'\""):
+    typed = next((item.partition("=")[2] for item in overrides if item.startswith("resume=")), "null")
+    if not (location := typed.strip("'\"")):
         raise ClasslabError("resume= has no folder after it. Give a run's folder, or leave it out.")
-    return None if location == "null" else location.strip("'\"")
+    return None if typed == "null" else location

@@ -44,9 +44,10 @@ def write_page(
 
     sheets = {name: render("gallery.svg", tiles=galleries[name]) for name in GALLERIES if galleries.get(name)}
     run = Run(folder)
+    paths = run.figures()
+    run.figures_folder.mkdir(parents=True, exist_ok=True)
     for name, svg in (charts | drawings | sheets).items():
-        (path := run.figures()[name]).parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, svg)
+        write_text(paths[name], svg)
     parts = {"charts": charts, "drawings": drawings, "galleries": galleries, "epochs": epochs, "config": config}
     write_text(run.report_path, render("report.html", run=summary, exhibits=exhibits, **parts, **results))
     return run.report_path

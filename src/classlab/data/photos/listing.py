@@ -39,6 +39,16 @@ def split_named(name: str) -> str | None:
     return None
 
 
+def no_images(location: Path, photos: list[Photo]) -> ClasslabError:
+    reason = next((f" ({photo.path}: {photo.problem})" for photo in photos if photo.problem), "")
+    remedy = (
+        "It needs one subfolder for each class."
+        if location.is_dir()
+        else "Paths are relative to the table or, in training, to data.image_folder=FOLDER."
+    )
+    return ClasslabError(f"{location} gives no usable images{reason}. {remedy}")
+
+
 def as_label(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
 

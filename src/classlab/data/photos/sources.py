@@ -8,7 +8,7 @@ import torch
 from classlab.data.cache import read_only_tensor
 from classlab.data.photos.copies import drop_identical, drop_leaks
 from classlab.data.photos.history import STRICT, Marks, Past, was_lenient
-from classlab.data.photos.listing import Photo, list_folder
+from classlab.data.photos.listing import Photo, list_folder, no_images
 from classlab.data.photos.splitting import hold_out
 from classlab.data.photos.store import Store, store_photos
 from classlab.data.split import VAL_FRACTION, Dataset, Split, digest
@@ -64,15 +64,7 @@ def _dataset(
 
     store = store_photos(photos, location, size, past.shape)
     if store is None:
-        reason = f" ({photos[0].path}: {photos[0].problem})" if photos else ""
-        raise ClasslabError(
-            f"{location} gives no usable images{reason}. "
-            + (
-                "It needs one subfolder for each class."
-                if location.is_dir()
-                else "Paths are relative to the table; if the images are elsewhere, add +data.image_folder=FOLDER."
-            )
-        )
+        raise no_images(location, photos)
     fractions = _fractions({photo.split for photo in usable()}, val_fraction, test_fraction, location)
     own = {file["content"]: file["split"] for file in past.own if "split" in file}
     left_out = {file["content"]: file["left_out"] for file in past.own if file["content"] not in own}

@@ -44,13 +44,14 @@ class Conv2d(nn.Conv2d):
 
     def best_tile(self, input: Tensor, time_share: float = 1) -> int | None:
         """For Winograd's method, if that beats sliding the filter in `time_share` of oneDNN's time."""
-        (outputs, inputs, size, _), stride = self.weight.shape, self.stride[0]
+        (outputs, inputs, size, _), stride, padding = self.weight.shape, self.stride[0], int(self.padding[0])
         if input.shape[2] != input.shape[3] or size <= stride or outputs % LANES:
             return None
         channels = stride * (stride * inputs + _spare(stride * inputs, stride))
         span = across(self._lead + size, stride)
         taps, side = time_share * inputs * size**2 / channels, self._output_side(input)
-        return _cheapest(len(input), side, side == input.shape[2], channels, outputs, span, taps, stride, self._learns)
+        whole = winograd.whole_plane_tile(across(input.shape[2], stride), span, across(padding, stride), side)
+        return _cheapest(len(input), side, whole, channels, outputs, span, taps, stride, self._learns)
 
     def _output_side(self, input: Tensor) -> int:
         return (input.shape[2] + 2 * int(self.padding[0]) - self.weight.shape[2]) // self.stride[0] + 1
@@ -94,7 +95,15 @@ def _spare(line: int, stride: int) -> int:
 
 @cache
 def _cheapest(
-    count: int, side: int, padded: bool, inputs: int, outputs: int, size: int, taps: float, stride: int, learns: bool
+    count: int,
+    side: int,
+    whole: int | None,
+    inputs: int,
+    outputs: int,
+    size: int,
+    taps: float,
+    stride: int,
+    learns: bool,
 ) -> int | None:
     """For the unstrided layer, where sliding the filter takes `taps` multiplications for a pixel.
 
@@ -105,7 +114,6 @@ def _cheapest(
     for_calls = 1e7 / (inputs * outputs)
     costs: dict[int | None, float] = {None: (2.1 if learns else 1.5) * taps * count * side**2}
     for tile in range(stride + 1, winograd.MAX_POINTS + 2 - size):  # smaller ones save no multiplications
-        spared = padded and winograd.is_whole_plane(tile, size, side)
-        points, tiles = (tile + size - 1 - spared) ** 2, count * across(side, tile) ** 2
+        points, tiles = (tile + size - 1 - (tile == whole)) ** 2, count * across(side, tile) ** 2
         costs[tile] = points * (tiles * per_point + for_filters) + for_calls
     return min(costs, key=costs.__getitem__) if side > 0 else None

@@ -17,7 +17,8 @@ from classlab.models.kernels.avx2.tiles import Transform, across, empty_points
 
 MAX_POINTS = 10  # along a tile; rounding errors reach 6e-5 in norm, and grow nearly threefold with each further point
 MAX_CHUNK_TILES = 256
-# How `_whole_plane` weighs a line's pixels for each of its points, by the plane's side. Longer lines have no such rows.
+# How `_whole_plane` weighs a line's pixels for each of its points, by the plane's side.
+# For 4 px, a numerical search found no rows that round well.
 WHOLE_PLANES = {
     2: [[1, 0], [1, 3**0.5], [1, -(3**0.5)]],
     3: [[1, 2, 1], [1, 2**0.5, -1], [1, -2, 1], [1, -(2**0.5), -1]],
@@ -36,7 +37,7 @@ class Convolution(torch.autograd.Function):
         ctx.save_for_backward(images, weight)
         margins = padding, side + weight.shape[2] - 1 - padding - images.shape[2]
         ctx.plain = lambda images, weight: F.conv2d(F.pad(images, margins * 2), weight)
-        if margins == (1, 1) and is_whole_plane(tile, weight.shape[2], side):
+        if tile == whole_plane_tile(images.shape[2], weight.shape[2], padding, side):
             transforms, padding = _whole_plane(side), 0
         else:
             transforms = _transforms(tile, weight.shape[2])
@@ -89,8 +90,9 @@ def _transforms(tile: int, size: int) -> Transforms:
     return Transforms(*(Transform(matrix, tile) for matrix in matrices))
 
 
-def is_whole_plane(tile: int, size: int, side: int) -> bool:
-    return size == 3 and tile == side and side in WHOLE_PLANES
+def whole_plane_tile(input_side: int, size: int, padding: int, side: int) -> int | None:
+    """The tile for which `_whole_plane` serves this convolution, if any."""
+    return side if (input_side, size, padding) == (side, 3, 1) and side in WHOLE_PLANES else None
 
 
 @cache
