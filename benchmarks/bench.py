@@ -28,7 +28,8 @@ from classlab.run import Run
 
 HERE = Path(__file__).parent.resolve()
 MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
-SHORT_SPEEDRUN = ("trainer.epochs=10", "augment.shift=0.0625")
+SHORT_SPEEDRUN = ("trainer.epochs=10", "augment.shift=0.0625", "+model.softness=0.67")
+SHORT_SPEEDRUN += ("+optimizer.equal_rows=true", "+optimizer.smoothing=0.12")
 ON_GPU = Hardware.choose().device.type != "cpu"
 WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
 

@@ -13,7 +13,7 @@ from classlab.data.load import load_data
 from classlab.hardware import Hardware
 from classlab.models.build import build_classifier
 from classlab.models.classifier import SURE_MARGIN, Classifier, lead
-from classlab.models.speednet import PadForPooling
+from classlab.models.speednet import PadForPooling, Strongest
 from classlab.run import Run
 from classlab.training.average import Average
 from classlab.training.evaluate import predict_logits, settled_logits
@@ -96,6 +96,42 @@ def test_relative_muon_keeps_the_norm_and_steps_by_a_share_of_it():
     Muon([{"params": [weight], "hidden_matrices": True}], 0.05, relative=True).step()
     torch.testing.assert_close(weight.norm(), before.norm())
     assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.25)
+
+
+def stepped(start, gradient, **options):
+    weight = torch.nn.Parameter(start.clone())
+    weight.grad = gradient.clone()
+    Muon([{"params": [weight], "hidden_matrices": True}], 0.05, **options).step()
+    return weight.detach()
+
+
+@pytest.mark.parametrize("shape", [(24, 8, 3, 3), (5, 40)])
+def test_equal_rows_share_the_norm_and_keep_their_directions(shape):
+    torch.manual_seed(0)
+    start, gradient = (torch.randn(shape).movedim(0, -1) * torch.rand(shape[0])).movedim(-1, 0), torch.randn(shape)
+    plain, equal = (stepped(start, gradient, relative=True, equal_rows=rows).flatten(1) for rows in (False, True))
+    torch.testing.assert_close(equal, F.normalize(plain) * start.norm() / shape[0] ** 0.5)
+
+
+@pytest.mark.parametrize("taps", [(3, 3), (2, 3), (1, 1)])
+def test_smoothing_blurs_a_step_before_and_after_it_is_made_orthogonal(taps):
+    def blurred(filters):
+        line = 0.2 ** torch.arange(-2, 3).abs()
+        planes = F.conv2d(filters.reshape(-1, 1, *taps), line.outer(line)[None, None], padding=2)
+        return planes.view_as(filters) * filters.norm() / planes.norm()
+
+    torch.manual_seed(0)
+    start, gradient = torch.zeros(6, 8, *taps), torch.randn(6, 8, *taps)
+    torch.testing.assert_close(stepped(start, gradient, smoothing=0.2), blurred(stepped(start, blurred(gradient))))
+
+
+def test_a_soft_maximum_lies_between_the_maximum_and_the_mean():
+    planes = torch.randn(4, 6, 3, 3, generator=torch.Generator().manual_seed(0))
+    hard, sharp, soft, flat = (Strongest(0.5, softness)(planes) for softness in (0, 1e-4, 1, 300))
+    torch.testing.assert_close(sharp, planes.amax((2, 3)) / 2, atol=2e-3, rtol=0)
+    torch.testing.assert_close(flat, planes.mean((2, 3)) / 2, atol=2e-3, rtol=0)
+    torch.testing.assert_close(soft, planes.exp().mean((2, 3)).log() / 2)
+    assert (flat < soft).all() and (soft < hard).all()
 
 
 def test_unsure_images_get_the_mean_of_six_views_everywhere(train, cli, request):

@@ -1,11 +1,12 @@
 """A network that learns small images in a few epochs. Its layout is airbench's (Keller Jordan, 2024)."""
 
+import math
 from collections import OrderedDict
 from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from classlab.recipe import Count, Positive
@@ -15,7 +16,12 @@ class SpeedNet(nn.Sequential):
     """A layer for `model.whiten`, then a block for each of `widths`, which halves the sides."""
 
     def __init__(
-        self, in_channels: int, num_classes: int, widths: Annotated[list[Count], Field(min_length=1)], scale: Positive
+        self,
+        in_channels: int,
+        num_classes: int,
+        widths: Annotated[list[Count], Field(min_length=1)],
+        scale: Positive,
+        softness: NonNegativeFloat = 0.0,
     ) -> None:
         patch = 4 * in_channels
         layers = OrderedDict[str, nn.Module](
@@ -27,7 +33,7 @@ class SpeedNet(nn.Sequential):
                 *(_identity_conv(inputs, width, padding=0), nn.MaxPool2d(2), _norm(width), nn.GELU()),
                 *(_identity_conv(width, width, padding=1), _norm(width), nn.GELU()),
             )
-        layers |= {"pool": Strongest(scale), "out": nn.Linear(widths[-1], num_classes, bias=False)}
+        layers |= {"pool": Strongest(scale, softness), "out": nn.Linear(widths[-1], num_classes, bias=False)}
         super().__init__(layers)
 
 
@@ -40,13 +46,19 @@ class PadForPooling(nn.Module):
 
 
 class Strongest(nn.Module):
-    """Each channel's maximum, scaled down so that the head can bear the filters' high rate."""
+    """Each channel's maximum, scaled down so that the head can bear the filters' high rate.
 
-    def __init__(self, scale: float) -> None:
+    With `softness`, places within about that much of the maximum count too, and so they all learn from each image.
+    """
+
+    def __init__(self, scale: float, softness: float) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale, self.softness = scale, softness
 
     def forward(self, planes: Tensor) -> Tensor:
+        if self.softness:
+            places = planes.flatten(2).float() / self.softness
+            return (places.logsumexp(2) - math.log(places.shape[2])) * (self.softness * self.scale)
         return F.max_pool2d(planes, planes.shape[-2:]).flatten(1) * self.scale
 
 

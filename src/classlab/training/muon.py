@@ -18,7 +18,8 @@ MOST_JOINED = 3  # iterations; joining them on the Gram matrix magnifies its rou
 class Muon(torch.optim.AdamW):
     """Muon for the groups marked `hidden_matrices`, and AdamW for the head and the biases.
 
-    With `relative`, a step is `lr` times the matrix's own norm, and that norm stays fixed.
+    With `relative`, a step is `lr` times the matrix's own norm, and that norm stays fixed; with `equal_rows`, it is
+    also shared equally among the rows. `smoothing` is how much of a filter's step spreads to each neighbouring tap.
     """
 
     def __init__(
@@ -29,11 +30,14 @@ class Muon(torch.optim.AdamW):
         iterations: PositiveInt = 5,
         weight_decay: float = 0.0,
         relative: bool = False,
+        equal_rows: bool = False,
+        smoothing: Share = 0.0,
         fused: bool | None = None,
         bf16: bool = False,
     ) -> None:
         super().__init__(params, lr, betas=(0.9, 0.99), weight_decay=weight_decay, fused=fused)
         self.momentum, self.iterations, self.relative = momentum, iterations, relative
+        self.equal_rows, self.smoothing = equal_rows, smoothing
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self._step_supports_amp_scaling = False  # so that an fp16 loss scaler unscales for us
 
@@ -52,13 +56,27 @@ class Muon(torch.optim.AdamW):
             state.update(velocity=torch.zeros_like(weight), step=torch.zeros(()))
         state["velocity"].lerp_(gradient, 1 - self.momentum)
         ahead = gradient.lerp(state["velocity"], self.momentum).movedim(1, -1)  # channels-last: flattens in place
-        matrix = orthogonalize(ahead.flatten(1).to(self.dtype), self.iterations)
-        update = matrix.reshape(ahead.shape).movedim(-1, 1).to(weight.dtype)
+        matrix = orthogonalize(self._smoothed(ahead).flatten(1).to(self.dtype), self.iterations)
+        update = self._smoothed(matrix.reshape(ahead.shape).to(weight.dtype)).movedim(-1, 1)
         if self.relative:
             norm = weight.norm()
-            weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-lr).mul_(norm / (weight.norm() + 1e-12))
+            weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-lr)
+            if self.equal_rows:
+                rows = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+                weight.mul_(norm / len(weight) ** 0.5 / (rows + 1e-12))
+            else:
+                weight.mul_(norm / (weight.norm() + 1e-12))
         else:  # this size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both
             weight.mul_(1 - lr * weight_decay).sub_(update, alpha=lr * 0.2 * max(matrix.shape) ** 0.5)
+
+    def _smoothed(self, filters: Tensor) -> Tensor:
+        """Of (outputs, rows, columns, inputs), at the same norm. Other weights have no neighbouring taps."""
+        if not self.smoothing or filters.ndim != 4:
+            return filters
+        taps = torch.cartesian_prod(*(torch.arange(side, device=filters.device) for side in filters.shape[1:3]))
+        spread = (self.smoothing ** (taps[:, None] - taps).abs().sum(2)).to(filters.dtype)
+        smooth = torch.bmm(spread.expand(len(filters), -1, -1), filters.flatten(1, 2)).view(filters.shape)
+        return smooth.mul_(filters.norm() / (smooth.norm() + 1e-12))
 
 
 def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
