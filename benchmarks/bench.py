@@ -28,8 +28,6 @@ from classlab.run import Run
 
 HERE = Path(__file__).parent.resolve()
 MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
-SHORT_SPEEDRUN = ("trainer.epochs=10", "augment.shift=0.0625", "+model.softness=0.67")
-SHORT_SPEEDRUN += ("+optimizer.equal_rows=true", "+optimizer.smoothing=0.12")
 ON_GPU = Hardware.choose().device.type != "cpu"
 WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
 
@@ -71,17 +69,17 @@ def lenet(_):
     show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
 
 
-def milestone(name, repeats, overrides=()):
+def milestone(name, repeats):
     """A seed for each repeat, in tutorial epochs. Those are timed around each seed, since a machine's speed drifts."""
     if name.startswith("resnet18"):
         fetch_resnet18()
     tutorial_epoch = partial(peer, "tutorial", "lenet5", workers=2, test_images=64)
     epochs, results = [tutorial_epoch()], {}
     for seed in range(repeats):
-        results[f"seed {seed}"] = train(f"experiment={name}", *overrides, f"seed={seed}")
+        results[f"seed {seed}"] = train(f"experiment={name}", f"seed={seed}")
         epochs.append(tutorial_epoch())
     yardstick = Measurement(np.median([epoch.train_seconds for epoch in epochs]), epochs[0].gigabytes)
-    show(" ".join([name, *overrides]), {"one tutorial epoch": yardstick} | results)
+    show(name, {"one tutorial epoch": yardstick} | results)
 
 
 def recipes(repeats):
@@ -261,7 +259,6 @@ def main():
     plain = (lenet, recipes, crowded, airbench, sweeps, heads, compare, photos, files, commands)
     sections = {each.__name__: each for each in plain}
     sections |= {name: partial(milestone, name) for name in MILESTONES}
-    sections["speedrun_short"] = partial(milestone, "speedrun_cifar10", overrides=SHORT_SPEEDRUN)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {' '.join(sections)}; default: all")
     parser.add_argument("--repeats", type=int, default=3, help="and seeds of a milestone")

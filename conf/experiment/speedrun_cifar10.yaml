@@ -8,8 +8,16 @@ defaults:
 
 mark: 0.94
 data: {batch_size: 400, interpolation: bicubic, val_fraction: 0, tta: true}
-model: {widths: [64, 320, 512], scale: 0.02}
-augment: {hflip: 0.5, alternate_flips: true, shift: 0.1, brightness: 0.14, contrast: 0.14}
-optimizer: {lr: 0.14, momentum: 0.7, iterations: 3, weight_decay: 0, relative: true, bias_lr_scale: 0.12}
+model: {widths: [64, 320, 512], scale: 0.02, softness: 0.67}
+augment: {hflip: 0.5, alternate_flips: true, shift: 0.0625, brightness: 0.14, contrast: 0.14}
+optimizer:
+  lr: 0.14
+  momentum: 0.7
+  iterations: 3
+  weight_decay: 0
+  relative: true
+  equal_rows: true
+  smoothing: 0.12
+  bias_lr_scale: 0.12
 schedule: {warmup: 0}
-trainer: {epochs: 16, focus: 0.5, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.6, average: 0.04}
+trainer: {epochs: 10, focus: 0.5, label_smoothing: 0.2, start_scale: 0.75, grow_share: 0.6, average: 0.04}
