@@ -260,7 +260,7 @@ def test_a_tables_images_may_be_in_another_folder(train, cli, folder):
     rows = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in paths]
     Path("sheet/labels.csv").write_text("\n".join(["file,label", *rows]))
     train("data=csv", "data.path=sheet/labels.csv", code=1)
-    assert "data.image_folder=" in train.result.err
+    assert "+data.image_folder=" in train.result.err
     train("data=csv", "data.path=sheet/labels.csv", f"+data.image_folder={folder}")
     assert "Images    40" in cli("evaluate", "run", "--data=sheet/labels.csv").out
 

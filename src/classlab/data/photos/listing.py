@@ -44,7 +44,7 @@ def no_images(location: Path, photos: list[Photo]) -> ClasslabError:
     remedy = (
         "It needs one subfolder for each class."
         if location.is_dir()
-        else "Paths are relative to the table or, in training, to data.image_folder=FOLDER."
+        else "Paths are relative to the table or, in training, to +data.image_folder=FOLDER."
     )
     return ClasslabError(f"{location} gives no usable images{reason}. {remedy}")
 
