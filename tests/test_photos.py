@@ -225,6 +225,13 @@ def test_evaluate_names_mistakes_and_ignores_new_shapes(train, cli):
     assert "have moved or changed" in cli("evaluate", "run", code=1).err
 
 
+@pytest.mark.parametrize(("row", "reason"), [("gone.png,cat", "gone.png: "), ("photos/cat/0.png,", "has no label")])
+def test_evaluate_says_why_no_image_is_usable(train, cli, row, reason):
+    train("data=folder", f"data.path={write_photos('photos')}")
+    Path("table.csv").write_text(f"path,label\n{row}\n")
+    assert reason in cli("evaluate", "run", "--data=table.csv", code=1).err.partition("no usable images")[2]
+
+
 @pytest.mark.parametrize("names", [("train", "val", "test"), ("2024/Training", "2024/dev/a", "test_set")])
 def test_splits_inside_classes_are_used_as_given(train, cli, names):
     expected = {"photos/cat/loose.png": "not in a split's folder"}

@@ -90,19 +90,18 @@ def test_the_average_is_what_is_scored_and_saved(train):
     assert summary(averaged)["val"]["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
-def test_relative_muon_keeps_the_norm_and_steps_by_a_share_of_it():
-    weight = torch.nn.Parameter(7 * torch.randn(24, 8, 3, 3, generator=torch.Generator().manual_seed(0)))
-    before, weight.grad = weight.detach().clone(), torch.randn_like(weight)
-    Muon([{"params": [weight], "hidden_matrices": True}], 0.05, relative=True).step()
-    torch.testing.assert_close(weight.norm(), before.norm())
-    assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.25)
-
-
 def stepped(start, gradient, **options):
     weight = torch.nn.Parameter(start.clone())
     weight.grad = gradient.clone()
     Muon([{"params": [weight], "hidden_matrices": True}], 0.05, **options).step()
     return weight.detach()
+
+
+def test_relative_muon_keeps_the_norm_and_steps_by_a_share_of_it():
+    before = 7 * torch.randn(24, 8, 3, 3, generator=torch.Generator().manual_seed(0))
+    weight = stepped(before, torch.randn_like(before), relative=True)
+    torch.testing.assert_close(weight.norm(), before.norm())
+    assert ((weight - before).norm() / before.norm()).item() == pytest.approx(0.05, rel=0.25)
 
 
 @pytest.mark.parametrize("shape", [(24, 8, 3, 3), (5, 40)])

@@ -66,13 +66,13 @@ def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> A
 
 def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     """On a folder or table. Of one that is already split, only the most held-out part counts."""
-    photos = _list_photos(location, run, predictor.classes)
-    present = {photo.split for photo in photos if not photo.problem}
+    listed = _list_photos(location, run, predictor.classes)
+    present = {photo.split for photo in listed if not photo.problem}
     part = next((split for split in ("test", "val") if split in present), None)
-    for photo in photos:
+    for photo in listed:
         if photo.problem:
             warn(f"Skipped {photo.path}: {photo.problem}.")
-    photos = [photo for photo in photos if not photo.problem and part in (None, photo.split)]
+    photos = [photo for photo in listed if not photo.problem and part in (None, photo.split)]
     index = {name: position for position, name in enumerate(predictor.classes)}
     if unknown := sorted({photo.label for photo in photos} - index.keys()):
         raise ClasslabError(f"The model has no class {unknown[0]}. {did_you_mean(unknown[0], index)}")
@@ -83,6 +83,7 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     with progress("Evaluating", len(photos)) as advance:
         for photo, (_, result) in zip(photos, predictor.look(photo.path for photo in photos), strict=True):
             if isinstance(result, Unreadable):
+                photo.problem = str(result)
                 warn(f"Skipped {photo.path}: {result}.")
             else:
                 rows.append(result.logits)
@@ -93,7 +94,7 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
                     seen += history.split(Marks(photo.path, *marks)) == "train"
             advance(1)
     if not rows:
-        raise no_images(location, photos)
+        raise no_images(location, listed)
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
     caveats += ["test-time augmentation"] * bool(predictor.model.views)
     caveats += [f"{seen:,} images from the model's training split"] * bool(seen)

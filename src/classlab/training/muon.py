@@ -3,6 +3,7 @@
 torch.optim.Muon takes only 2-D weights and always iterates in bf16, which most CPUs emulate slowly.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -61,11 +62,8 @@ class Muon(torch.optim.AdamW):
         if self.relative:
             norm = weight.norm()
             weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-lr)
-            if self.equal_rows:
-                rows = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
-                weight.mul_(norm / len(weight) ** 0.5 / (rows + 1e-12))
-            else:
-                weight.mul_(norm / (weight.norm() + 1e-12))
+            parts = torch.linalg.vector_norm(weight, dim=tuple(range(self.equal_rows, weight.ndim)), keepdim=True)
+            weight.mul_(norm / len(parts) ** 0.5 / (parts + 1e-12))
         else:  # this size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both
             weight.mul_(1 - lr * weight_decay).sub_(update, alpha=lr * 0.2 * max(matrix.shape) ** 0.5)
 
@@ -73,10 +71,16 @@ class Muon(torch.optim.AdamW):
         """Of (outputs, rows, columns, inputs), at the same norm. Other weights have no neighbouring taps."""
         if not self.smoothing or filters.ndim != 4:
             return filters
-        taps = torch.cartesian_prod(*(torch.arange(side, device=filters.device) for side in filters.shape[1:3]))
-        spread = (self.smoothing ** (taps[:, None] - taps).abs().sum(2)).to(filters.dtype)
+        spread = _spread(self.smoothing, filters.shape[1:3], filters.device).to(filters.dtype)
         smooth = torch.bmm(spread.expand(len(filters), -1, -1), filters.flatten(1, 2)).view(filters.shape)
         return smooth.mul_(filters.norm() / (smooth.norm() + 1e-12))
+
+
+@cache
+def _spread(smoothing: float, sides: torch.Size, device: torch.device) -> Tensor:
+    """How much each tap of a filter takes from each other."""
+    taps = torch.cartesian_prod(*(torch.arange(side, device=device) for side in sides))
+    return smoothing ** (taps[:, None] - taps).abs().sum(2)
 
 
 def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:

@@ -59,6 +59,7 @@ def list_table(
                 f"Rename the columns or, in training, set data.{role}_column to one of: {choices}."
             )
 
+    meanings = _flagged(header[places["split"][0]]) if places["split"] else None
     photos, base = [], table.parent / Path(folder).expanduser()
     for number, cells in lines:
         if any(cells[len(header) :]):
@@ -67,7 +68,7 @@ def list_table(
         if cells[: len(header)] == header or cells[0].startswith("# "):
             continue
         name, label, split = (cells[places[role][0]] if places[role] else None for role in HEADINGS)
-        if split and split.lower() in TRUTHS and (meanings := _flagged(header[places["split"][0]])):
+        if meanings and split and split.lower() in TRUTHS:
             split = meanings[not TRUTHS[split.lower()]]
         photo = Photo(base / (name or "").replace("\\", "/"), as_label(label or ""), split_named(split or ""))
         if not name or not label:
