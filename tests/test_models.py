@@ -80,6 +80,12 @@ def test_a_run_never_validates_on_what_its_starting_weights_trained_on(train, sp
     assert classlab.load(second / "model.safetensors").model.architecture.pretrained
 
 
+@pytest.mark.parametrize(("split", "named"), [("data.val_fraction=0", True), ("data.val_from=test", False)])
+def test_test_images_that_chose_the_starting_weights_are_named(train, split, named):
+    train("data.val_from=test", name="first")
+    assert ("were validated on" in " ".join(summary(train("model.weights=first", split))["caveats"])) == named
+
+
 def test_weights_come_from_a_torchvision_file():
     theirs = torchvision.models.resnet18()
     torch.save(theirs.state_dict(), "resnet.pth")

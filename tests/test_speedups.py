@@ -163,3 +163,28 @@ def test_scoring_in_bf16_gives_fp32s_answers(train, tta):
     images, expected = images.subset(closest), logits[closest].argmax(1)
     assert not torch.equal(predict_logits(model, images, fast).argmax(1), expected)
     assert torch.equal(settled_logits(model, images, fast).argmax(1), expected)
+
+
+@pytest.mark.parametrize("setting", ["optimizer.equal_rows=true", "optimizer.smoothing=0.1", "model.softness=0.5"])
+def test_later_arguments_take_either_spelling_and_are_otherwise_left_out(setting):
+    plain, typed, added = (
+        recipe("model=speednet", "optimizer=muon", *rest) for rest in ([], [setting], [f"+{setting}"])
+    )
+    assert typed == added and typed.settings().keys() - plain.settings().keys() == {setting.partition("=")[0]}
+    for component in (plain.model, plain.optimizer):
+        assert component.implied == {name: component.parameters()[name].default for name in component.implied} != {}
+
+
+def test_equal_rows_spare_pretrained_filters(train):
+    train(*TINY, "optimizer=muon", "optimizer.relative=true", "optimizer.equal_rows=true", code=1)
+    assert "Set optimizer.equal_rows=false" in train.result.err
+
+
+@pytest.mark.parametrize(
+    ("setting", "notice"),
+    [("optimizer.equal_rows=true", "has no effect"), ("strategy=frozen", "AdamW trains the head")],
+)
+def test_a_setting_that_does_nothing_is_named(train, setting, notice):
+    idle = train(*TINY, "optimizer=muon", setting)
+    assert notice in train.result.out and notice in " ".join(summary(idle)["notices"])
+    assert notice not in " ".join(summary(train(*TINY, "optimizer=muon", name="other"))["notices"])

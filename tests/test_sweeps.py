@@ -161,6 +161,32 @@ def test_compare_tells_apart_runs_that_differ_by_an_added_argument(train, cli):
     assert sorted(row["optimizer.amsgrad"] for row in rows) == ["", "", "true"] and "optimizer.momentum" not in rows[0]
 
 
+def test_compare_takes_an_argument_at_its_default_for_one_left_out(train, cli):
+    for seed, overrides in enumerate([[], ["optimizer.smoothing=0"], ["optimizer.smoothing=0.1"]]):
+        train("optimizer=muon", *overrides, f"seed={seed}", name=f"runs/{seed}")
+    rows = csv.DictReader(io.StringIO(cli("compare", "runs", "--format=csv").out))
+    assert {row["optimizer.smoothing"]: row["n"] for row in rows} == {"0": "2", "0.1": "1"}
+
+
+def test_a_lone_row_shows_what_its_sweep_varied(cli):
+    cli("train", "-m", "hydra/launcher=basic", *SMALL, "data.val_fraction=0,0.2", "hydra.sweep.dir=sweep")
+    rows = csv.DictReader(io.StringIO(cli("compare", "sweep", "--format=csv").out))
+    assert sorted(float(row["data.val_fraction"]) for row in rows) == [0, 0.2]
+
+
+@pytest.mark.parametrize("experiments", ["choice(lenet5_cifar10,lenet5_cifar10_best)", "glob(lenet5*)"])
+def test_no_swept_experiment_overrules_a_typed_group(cli, experiments):
+    result = cli("train", "-m", f"experiment={experiments}", "augment=none", "hydra.sweep.dir=sweep", code=1)
+    assert "lenet5_cifar10_best would overrule" in result.err and not runs()
+
+
+@pytest.mark.parametrize(("values", "others"), [("null,my run (1)", [None]), ("choice('my run (1)')", [])])
+def test_starting_weights_can_be_swept(train, cli, values, others):
+    first = train(name="my run (1)").resolve()
+    cli("train", "-m", "hydra/launcher=basic", *SMALL, f"model.weights={values}", "hydra.sweep.dir=sweep")
+    assert {run.recipe().model.weights for run in runs()} == {str(first), *others}
+
+
 def test_compare_folds_seeds_and_ranks_on_validation(grid, cli):
     for run in grid:  # the test scores would rank the other way
         val = 0.1 * run.recipe().seed + (0.6 if run.recipe().optimizer.lr > 1e-4 else 0.2)

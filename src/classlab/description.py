@@ -45,7 +45,7 @@ def describe(
         },
         "training": ", ".join(training),
         "stages": [asdict(stage) for stage in plan_stages(recipe)],
-        "notices": data.notices,
+        "notices": data.notices + _idle_settings(recipe),
         "caveats": [start] * recipe.model.starts_trained + ["test-time augmentation"] * recipe.data.tta + data.subsets,
         "hardware": {
             "device": str(hardware.device),
@@ -55,3 +55,15 @@ def describe(
             "processes": processes,
         },
     }
+
+
+def _idle_settings(recipe: Recipe) -> list[str]:
+    """They are not refused, because a sweep's grid may well pass through them."""
+    arguments, is_muon = recipe.optimizer.arguments, recipe.optimizer.target == "classlab.training.muon.Muon"
+    notices = {
+        "optimizer.equal_rows has no effect without optimizer.relative=true.": (
+            arguments.get("equal_rows") and not arguments.get("relative")
+        ),
+        "Muon updates only a backbone, and this one is frozen: AdamW trains the head.": recipe.strategy.head_share == 1,
+    }
+    return [notice for notice, applies in notices.items() if applies and is_muon]

@@ -37,7 +37,7 @@ def show_plan(summary: dict[str, Any], run: Run) -> None:
         epochs = f"{stage['epochs']} epoch{'s' * (stage['epochs'] > 1)}"
         say(
             "Stage",
-            f"{stage['name']}: {epochs}; peak rates: head {stage['head_lr']:.3g}, backbone {backbone}",
+            f"{stage['name']}: {epochs}; base rates: head {stage['head_lr']:.3g}, backbone {backbone}",
         )
     say("Folder", str(run.folder))
     for notice in summary["notices"]:

@@ -32,6 +32,13 @@ INCIDENTAL = (
     "trainer.threads",
     "trainer.checkpoint_minutes",
 )
+# Arguments that targets gained after a release, with their defaults. Their YAML files hold null, which leaves them
+# out of a recipe, so that stored sweeps still know their jobs.
+LATER_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "classlab.data.photos.sources.csv": {"image_folder": None},
+    "classlab.models.speednet.SpeedNet": {"softness": 0},
+    "classlab.training.muon.Muon": {"equal_rows": False, "smoothing": 0},
+}
 
 
 class Section(BaseModel):
@@ -47,6 +54,13 @@ class Component(Section):
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @property
+    def implied(self) -> dict[str, Any]:
+        """The later arguments that it leaves out, at their defaults."""
+        return {
+            name: value for name, value in LATER_ARGUMENTS.get(self.target, {}).items() if name not in self.arguments
+        }
 
     def function(self) -> Callable[..., Any]:
         try:

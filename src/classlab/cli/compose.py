@@ -22,7 +22,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from classlab.errors import ClasslabError, did_you_mean, first_line
 from classlab.files import CONF
-from classlab.recipe import Recipe, flatten, unknown_setting
+from classlab.recipe import LATER_ARGUMENTS, Recipe, flatten, unknown_setting
 from classlab.run import Run
 from classlab.trust import require_trusted
 
@@ -36,9 +36,10 @@ def to_recipe(config: DictConfig) -> Recipe:
     settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
         values: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
-        match values:
-            case {"data": {"_target_": "classlab.data.photos.sources.csv", "image_folder": None}}:
-                del values["data"]["image_folder"]  # stored sweeps know their jobs by a recipe without it
+        for section in values.values():
+            for name in LATER_ARGUMENTS.get(str(section.get("_target_")), ()) if isinstance(section, dict) else ():
+                if section.get(name, "") is None:
+                    del section[name]
         return Recipe.parse(values)
     except OmegaConfBaseException as error:
         if found := re.search(r"Missing mandatory value: (\S+)", str(error)):
@@ -98,12 +99,18 @@ def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:
 
     def quoted(override: str) -> str:
         key, _, value = override.partition("=")
-        if key.lstrip("+") not in PATH_KEYS or re.fullmatch(r"(?![\d.-]+$)[\w/.-]*|['\"].*|.*\$\{.*", value, re.ASCII):
+        if key.lstrip("+") not in PATH_KEYS or re.fullmatch(r"['\"].*|.*\$\{.*|choice\(.*\)", value):
             return override
         paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
-        return f"{key}=" + ",".join('"{}"'.format(path.rstrip("\\").replace('"', '\\"')) for path in paths)
+        return f"{key}=" + ",".join(map(_quoted_path, paths))
 
     return [quoted(override) for override in overrides]
+
+
+def _quoted_path(path: str) -> str:
+    if re.fullmatch(r"(?![\d.-]+$)[\w/.-]*", path, re.ASCII):  # `null` too
+        return path
+    return '"{}"'.format(path.rstrip("\\").replace('"', '\\"'))
 
 
 def compose_config(overrides: Sequence[str], config_dirs: Sequence[Path] = ()) -> DictConfig:
@@ -128,7 +135,7 @@ def refuse_overruled_groups(overrides: Sequence[str], config_dirs: Sequence[Path
     """An experiment's own settings are merged last, and would silently undo `augment=none` or `strategy=frozen`."""
     typed = {key: value for key, _, value in (item.partition("=") for item in overrides)}
     for name in typed.get("experiment", "").split(","):
-        for settings in _experiment_files(name, config_dirs):
+        for settings in _experiment_files(name.strip("'\""), config_dirs):
             for group in {"augment", "strategy"} & typed.keys() & settings.keys():
                 keys = ", ".join(f"{group}.{key}" for key in settings[group])
                 raise ClasslabError(f"experiment={name} would overrule {group}={typed[group]}. Set {keys} instead.")
@@ -183,6 +190,8 @@ def plain_errors(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Itera
             groups = [item for item in overrides if item.partition("=")[0] in GROUPS]
             known: Any = OmegaConf.to_container(_compose([item.partition(",")[0] for item in groups], config_dirs))
             raise unknown_setting(found[1], known) from None
+        if found := re.match(r"Could not append to config\. An item is already at '([^']+)'", str(error)):
+            raise ClasslabError(f"{found[1]} has a value already. To change it, leave out the +.") from None
         if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
             raise ClasslabError(f"{found[1]} has several values. Give one, or sweep over them with train -m.") from None
         raise ClasslabError(" ".join(first_line(part) for part in (error, error.__cause__) if part)) from None

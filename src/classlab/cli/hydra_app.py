@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from classlab.checks import check_recipe
-from classlab.cli.compose import plain_errors, refuse_hidden_options, to_recipe, unchecked_help
+from classlab.cli.compose import plain_errors, refuse_hidden_options, refuse_overruled_groups, to_recipe, unchecked_help
 from classlab.cli.receipts import COMPARISONS
 from classlab.errors import ClasslabError
 from classlab.files import CONF, write_text
@@ -54,10 +54,10 @@ class Sweep:
         refuse_hidden_options(hydra_config, self.launch.config_dirs)
         recipe, self.folder = to_recipe(config), Path(hydra_config.sweep.dir)
         folder = self.folder / str(hydra_config.sweep.subdir)
-        overrides = list(OmegaConf.to_container(hydra_config.overrides.task) or [])
-        swept = [str(item) for item in overrides if self._is_swept(str(item))]
-        name = " ".join(swept) or folder.name
-        launch = replace(self.launch, overrides=list(map(str, overrides)), group=self.folder.resolve().name, name=name)
+        overrides = list(map(str, OmegaConf.to_container(hydra_config.overrides.task) or []))
+        refuse_overruled_groups(overrides, self.launch.config_dirs)  # now that choice() and glob() are spelled out
+        name = " ".join(filter(self._is_swept, overrides)) or folder.name
+        launch = replace(self.launch, overrides=overrides, group=self.folder.resolve().name, name=name)
         job = self.jobs.setdefault(folder, SweepJob(recipe, folder, launch))
         if job.recipe.identity() != recipe.identity():
             raise ClasslabError(

@@ -49,6 +49,8 @@ def load_data(
     test = data.test and data.test.limited(config.test_limit)
     if test and len(test) < test_images:
         subsets.append(f"{len(test):,} of {test_images:,} test images")
+    if test and any(_validated_on_test(data, ancestor, config) for ancestor in lineage.runs):
+        subsets.append("test images that the starting weights were validated on")
     data = replace(data, test=test, subsets=subsets, notices=notices)
     if recipe.trainer.dry_run:
         one_batch: dict[str, Any] = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
@@ -77,6 +79,13 @@ def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data)
             f"{ancestor.folder} may have trained on these validation images. "
             f"Set {same_split * bool(same_data and summary['counts']['val'])}data.val_fraction=0."
         )
+
+
+def _validated_on_test(data: Dataset, ancestor: Run, config: Data) -> bool:
+    """Whether it took its validation images from this test split, and this run does not set the same ones aside."""
+    before, used = ancestor.recipe().data, ancestor.summary().get("data", {}).get("fingerprints", {}).get("val")
+    same_data = before.name == config.name and ancestor.summary().get("classes") == data.classes
+    return same_data and before.val_from == "test" and used not in (None, data.val and data.val.fingerprint)
 
 
 def _with_validation(data: Dataset, config: Data) -> Dataset:

@@ -33,6 +33,11 @@ def stored_size(recipe: Recipe) -> int:
 
 def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Classifier:
     config = recipe.model
+    rescales = all(recipe.optimizer.arguments.get(name) for name in ("relative", "equal_rows"))
+    if rescales and (config.pretrained or recipe.strategy.freeze_statistics) and not begun:
+        raise ClasslabError(
+            f"optimizer.equal_rows would rescale the trained filters of {config.name}. Set optimizer.equal_rows=false."
+        )
     file = model_file(config.weights) if config.weights else None
     earlier = _earlier_model(recipe)
     # torchvision's `weights` names a download, never a file.
@@ -98,7 +103,7 @@ def _load(network: nn.Module, names: set[str], begun: bool, weights: dict[str, A
 def _warn_of_changes(earlier: StoredModel, model: Classifier) -> None:
     """Weights may fit a network that computes something else with them."""
     before, now = (
-        {f"model.{key}": value for key, value in each.architecture.arguments.items()}
+        {f"model.{key}": value for key, value in (each.architecture.arguments | each.architecture.implied).items()}
         | {"data.interpolation": each.preprocessing.interpolation, "data.eval_crop": each.preprocessing.eval_crop}
         for each in (earlier, model)
     )

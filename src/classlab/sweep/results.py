@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from classlab.errors import ClasslabError
+from classlab.recipe import flatten
 from classlab.run import Run
 from classlab.scores import is_lopsided
 
@@ -92,7 +93,9 @@ def compare(runs: Iterable[Run]) -> Comparison:
     outcomes, by_data, problems = [], defaultdict(list), []
     for run in runs:
         try:
-            settings, summary = run.recipe().settings(), run.summary()
+            recipe, summary = run.recipe(), run.summary()
+            implied = {name: component.implied for name, component in recipe.components().items()}
+            settings = recipe.settings() | dict(flatten(implied))
             if "hardware" in summary:  # seeds on `auto`, `cuda:0` and `cuda:1` belong in one row
                 settings["trainer.device"] = summary["hardware"]["device"].partition(":")[0]
             outcomes.append(Outcome(run, settings, summary, run.status()))
@@ -152,13 +155,18 @@ def _measure(outcomes: list[Outcome]) -> str:
     return "balanced_accuracy" if balanced else "accuracy"
 
 
+def _columns(outcomes: list[Outcome]) -> list[dict[str, str]]:
+    """A table's data is the same, wherever it was read from."""
+    return differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes])
+
+
 def _rank(outcomes: list[Outcome], tables: Iterable[list[Outcome]]) -> Ranking:
-    # Tables of one folder, from before and after it changed, get the same columns, or a lone row would have none.
-    path = outcomes[0].settings["data.path"]
-    elsewhere = (other for table in tables if path and table is not outcomes for other in table)
-    others = [other for other in elsewhere if other.settings["data.path"] == path]
-    # The data is the same here, wherever it was read from.
-    shown = differing([outcome.settings | {"seed": None, "data.path": None} for outcome in outcomes + others])
+    # A lone row would have no columns. So it gets those of its folder's other tables, or else of its sweep's.
+    path, sweep = outcomes[0].settings["data.path"], outcomes[0].summary.get("group")
+    elsewhere = [other for table in tables if table is not outcomes for other in table]
+    shown = _columns(outcomes + [other for other in elsewhere if path and other.settings["data.path"] == path])
+    if sweep and not shown[0]:
+        shown = _columns(outcomes + [other for other in elsewhere if other.summary.get("group") == sweep])
     same_training = len({outcome.fingerprints["train"] for outcome in outcomes}) == 1
     entries: dict[str, Entry] = {}
     for settings, outcome in zip(shown, outcomes, strict=False):

@@ -62,7 +62,7 @@ class Muon(torch.optim.AdamW):
         if self.relative:
             norm = weight.norm()
             weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-lr)
-            parts = torch.linalg.vector_norm(weight, dim=tuple(range(self.equal_rows, weight.ndim)), keepdim=True)
+            parts = torch.linalg.vector_norm(weight, dim=tuple(range(bool(self.equal_rows), weight.ndim)), keepdim=True)
             weight.mul_(norm / len(parts) ** 0.5 / (parts + 1e-12))
         else:  # this size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both
             weight.mul_(1 - lr * weight_decay).sub_(update, alpha=lr * 0.2 * max(matrix.shape) ** 0.5)

@@ -1,4 +1,4 @@
-"""Learning-rate schedules: the share of the peak rate at `epoch` (a fraction) of a stage of `epochs`."""
+"""Learning-rate schedules: the share of the base rate at `epoch` (a fraction) of a stage of `epochs`."""
 
 import math
 
@@ -31,7 +31,7 @@ def steplr(epoch: float, epochs: int, step_size: PositiveInt | None = None, gamm
 
 
 def rate_shares(config: Schedule, epochs: int, steps_per_epoch: int) -> list[float]:
-    """The share of the peak rate at every step of a stage, with the warm-up."""
+    """The share of the base rate at every step of a stage, with the warm-up."""
     schedule, arguments = config.function(), config.arguments
     steps = epochs * steps_per_epoch
     warm_steps = max(1, config.warmup * steps)
