@@ -61,7 +61,7 @@ class Classifier(nn.Module):
         size = self.training_size if self.training else self.preprocessing.size
         side = size if self.training else round(size / self.preprocessing.eval_crop)
         # As whole rows: a loop over a pixel's three channels would be too short for vector instructions.
-        offset, scale = (part.repeat(images.shape[2], 1) for part in (self.offset, self.scale))
+        offset, scale = (part.expand(images.shape[2], -1).contiguous() for part in (self.offset, self.scale))
         planes = torch.addcmul(offset, images.float(), scale).permute(0, 3, 1, 2)
         count, channels, height, width = planes.shape
         if not height == width == side == size:

@@ -9,9 +9,7 @@ from torch import Tensor
 from classlab.models.kernels.avx2.jit import run
 from classlab.models.kernels.avx2.language import LANES, Array, Number, filled, loop, variable
 from classlab.models.kernels.avx2.product import pack
-from classlab.models.kernels.avx2.wide import postponed
-
-ROWS = 4  # of the weights, in a job
+from classlab.models.kernels.avx2.wide import BAND, postponed
 
 
 @contextmanager
@@ -32,7 +30,7 @@ def descending(optimizer: torch.optim.SGD) -> Iterator[None]:
         if weight.grad is None:
             rates = rows.new_tensor([groups[weight][name] for name in ("lr", "momentum", "weight_decay")])
             momentum = optimizer.state[weight]["momentum_buffer"]
-            run(_descend, len(weight) // ROWS, upstream, pack(rows), weight, momentum, rates)
+            run(_descend, len(weight) // BAND, upstream, pack(rows), weight, momentum, rates)
         else:  # something else has used it too
             weight.grad.addmm_(upstream.T, rows)
 
@@ -45,7 +43,7 @@ def _suits(weight: Tensor, momentum: Tensor | None) -> bool:
 def _descend(job: Number, upstream: Array, rows: Array, weight: Array, momentum: Array, rates: Array) -> None:
     rate, persistence, decay = (rates[at].load() for at in range(3))
     for strip in loop(rows.shape[1]):
-        gradients = [(job * ROWS + below, variable(filled(0, LANES))) for below in range(ROWS)]
+        gradients = [(job * BAND + below, variable(filled(0, LANES))) for below in range(BAND)]
         for image in loop(rows.shape[0]):
             vector = rows[image, strip].load(LANES)
             for row, gradient in gradients:

@@ -68,6 +68,12 @@ class Number:
         same = code.fcmp_ordered("==", self.value, self.like(other))
         return Number(code.zext(code.bitcast(same, ir.IntType(same.type.count)), INTEGER))
 
+    def total(self) -> Number:
+        """The sum of a vector's lanes."""
+        code, lanes = recorder.get(), range(self.value.type.count)
+        first, *others = (Number(code.extract_element(self.value, INTEGER(lane))) for lane in lanes)
+        return sum(others, first)
+
     def integer(self) -> Number:
         return Number(recorder.get().fptosi(self.value, INTEGER))
 

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from classlab.models.kernels.avx2.guards import can_take, or_pytorchs
 from classlab.models.kernels.avx2.jit import run
-from classlab.models.kernels.avx2.language import LANES, Array, Number, at_most, loop, zeros
+from classlab.models.kernels.avx2.language import LANES, REGISTER, Array, Number, at_most, filled, loop, variable, zeros
 from classlab.models.kernels.avx2.product import pack, products
 from classlab.models.kernels.avx2.tiles import across
 
 MIN_WEIGHTS = 2**21  # on fewer, the call costs more than it saves
 BATCHES = range(2, 33)  # on others, MKL is faster
 # All chosen by timing.
-FOR_OUTPUT, FOR_WEIGHT_GRADIENT = 16, 4  # the rows of the weights that one job takes
-BAND, COLUMNS = 8, 512  # the piece of the weights that the input's gradient takes at a time
+BAND = 4  # rows of the weights at a time
+IMAGES = 3  # at a time, for the output; their sums with a band fill the registers
+COLUMNS = 512  # of the weights at a time, for the input's gradient
 
 # These weights' gradients are not computed. Their factors, the upstream gradient and the input, are listed instead.
 postponed: ContextVar[dict[Tensor, list[tuple[Tensor, Tensor]]]] = ContextVar("postponed")
@@ -25,7 +26,7 @@ postponed: ContextVar[dict[Tensor, list[tuple[Tensor, Tensor]]]] = ContextVar("p
 
 def suits(layer: nn.Linear) -> bool:
     outputs, inputs = layer.weight.shape
-    return outputs * inputs >= MIN_WEIGHTS and outputs % FOR_OUTPUT == 0 and inputs % LANES == 0
+    return outputs * inputs >= MIN_WEIGHTS and outputs % BAND == 0 and inputs % LANES == 0
 
 
 class Linear(nn.Linear):
@@ -43,8 +44,8 @@ class Product(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.plain = F.linear
-        columns = F.pad(rows.T, (0, -len(rows) % LANES)).contiguous()
-        return _in_bands(weight, columns, FOR_OUTPUT)[:, : len(rows)].T.clone(memory_format=torch.contiguous_format)
+        run(_forward, len(weight) // BAND, rows, weight, output := rows.new_empty(len(rows), len(weight)))
+        return output
 
     @staticmethod
     @or_pytorchs
@@ -57,15 +58,28 @@ class Product(torch.autograd.Function):
         if ctx.needs_input_grad[1] and weight in postponed.get({}):
             postponed.get()[weight].append((upstream, rows))
         elif ctx.needs_input_grad[1]:
-            to_weight = _in_bands(upstream.T, rows, FOR_WEIGHT_GRADIENT)
+            bands, to_weight = upstream.T.unflatten(0, (-1, BAND)), weight.new_empty(weight.shape)
+            products(bands, pack(rows).expand(len(bands), -1, -1, -1), to_weight.unflatten(0, (-1, BAND)))
         return to_rows, to_weight
 
 
-def _in_bands(left: Tensor, right: Tensor, height: int) -> Tensor:
-    """`left @ right`, with a job for each band of `left`."""
-    bands = left.unflatten(0, (-1, height))
-    out = left.new_empty(len(bands), height, right.shape[1])
-    return products(bands, pack(right).expand(len(bands), -1, -1, -1), out).flatten(0, 1)
+def _forward(job: Number, rows: Array, weight: Array, out: Array) -> None:
+    """A job is a band. Each turn through it fetches one row of the next."""
+    band = [job * BAND + below for below in range(BAND)]
+    for first in loop(rows.shape[0], IMAGES):
+        images = [at_most(first + further, rows.shape[0] - 1) for further in range(IMAGES)]  # the last may repeat
+        sums = [[variable(filled(0, REGISTER)) for _ in images] for _ in band]
+        coming, lines = weight[band[0] + BAND + first // IMAGES % BAND], [rows[image] for image in images]
+        for at in loop(rows.shape[1], REGISTER):
+            coming[at].prefetch()
+            vectors = [line[at].load(REGISTER) for line in lines]
+            for row, totals in zip(band, sums, strict=True):
+                weights = weight[row, at].load(REGISTER)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.add(weights * vector)
+        for row, totals in zip(band, sums, strict=True):
+            for image, total in zip(images, totals, strict=True):
+                out[image, row].store(total.load(REGISTER).total())
 
 
 def _to_rows(job: Number, upstream: Array, weight: Array, out: Array) -> None:
