@@ -273,3 +273,12 @@ def test_a_model_that_was_published_without_a_head_loads_quietly_from_a_file_wit
     state = scrambled(timm.create_model(name := "eva02_tiny_patch14_224.mim_in22k", num_classes=7))
     found = from_file(prefixed("module.", state), "model=timm", f"model.name={name}", "data.image_size=224")
     assert all(torch.equal(found[key], state[key]) for key in found) and not caplog.records
+
+
+def test_the_advice_on_changed_settings_can_be_typed(train):
+    train(*(speednet := ["model=speednet", "model.widths=[8,8]"]), name="hard")
+    train(*speednet, "model.weights=hard", "model.softness=0.5", name="soft")
+    assert train.result.err.endswith("add: model.softness=0\n")
+    train(*speednet, "model.weights=soft", name="plain")
+    train(*speednet, "model.weights=soft", train.result.err.split()[-1])
+    assert not train.result.err
