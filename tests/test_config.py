@@ -65,6 +65,7 @@ def test_every_experiment_trains(train, option, monkeypatch):
         ("experiment=speedrun_cifar10 optimizer=sgd", "remove it with '~optimizer.iterations'"),
         ("optimizer.relative=true", "It belongs to optimizer=muon."),
         ("optimizer.momentum=0.5", "It belongs to optimizer=muon or optimizer=sgd."),
+        ("optimizer.amsgrad=true", "If torch.optim.Adam takes it, write +optimizer.amsgrad."),
         ("model.scale=1", "It belongs to model=speednet."),
         ("experiment=speedrun_cifar10 model=lenet5", "model.widths=[64, 320, 512] is not valid for LeNet"),
         ("model=speednet model.widths=[]", "at least 1 item"),

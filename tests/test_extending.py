@@ -171,3 +171,18 @@ def test_class_names_are_a_list_of_strings():
     for classes in ([0, 1], range(2), 2):
         with pytest.raises(ClasslabError, match="list of strings"):
             Dataset(classes, split)
+
+
+def falling(epoch, epochs, name):
+    return torch.tensor(1 - epoch)
+
+
+def test_a_schedule_may_give_tensors_but_no_negative_share(train, own):
+    assert summary(train(*own(falling, "schedule"), "trainer.epochs=1", name="short"))["status"] == "finished"
+    assert not summary(train(*own(falling, "schedule"), code=1)).get("epochs_done")
+    assert "0 or more" in train.result.err
+
+
+def test_arrays_may_have_reversed_axes():
+    images, labels = noise(4, 8, 8, 3)[..., ::-1], np.arange(4)[::-1]
+    assert Split.whole(images, labels).fingerprint == Split.whole(images.copy(), labels.tolist()).fingerprint

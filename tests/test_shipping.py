@@ -163,3 +163,16 @@ def test_replaced_predictions_keep_their_permissions(train, cli):
     Path("labels.csv").chmod(0o600)
     cli(*command)
     assert Path("labels.csv").stat().st_mode & 0o777 == 0o600
+
+
+def test_evaluate_takes_a_folder_for_the_run_only_of_its_own_model(train, cli):
+    write_photos("photos")
+    mine, other = (train("data=folder", "data.path=photos", f"seed={seed}", name=f"run{seed}") for seed in (0, 1))
+    Path("app").mkdir()
+    Path("app/config.yaml").write_text("port: 8000\n")
+    for place in ("app/model.safetensors", other / "copy.safetensors"):
+        shutil.copy(mine / "model.safetensors", place)
+        assert "Add --data DIR" in cli("evaluate", place, code=1).err
+        assert "no run folder" in cli("evaluate", place, "--data=photos").out
+    copy = shutil.copy(mine / "model.safetensors", mine / "copy.safetensors")
+    assert cli("evaluate", copy).out == cli("evaluate", mine).out

@@ -177,7 +177,19 @@ def test_later_arguments_take_either_spelling_and_are_otherwise_left_out(setting
 
 def test_equal_rows_spare_pretrained_filters(train):
     train(*TINY, "optimizer=muon", "optimizer.relative=true", "optimizer.equal_rows=true", code=1)
-    assert "Set optimizer.equal_rows=false" in train.result.err
+    assert "rescales the trained filters" in train.result.err
+
+
+def test_equal_rows_judge_an_earlier_runs_weights(train):
+    speednet = ["model=speednet", "model.widths=[8,8]", "optimizer=muon", "optimizer.relative=true"]
+    equal, frozen = [*speednet, "optimizer.equal_rows=true"], "strategy.freeze_statistics=true"
+    train(*equal, "trainer.average=0.5", name="equal")
+    train(*equal, "model.weights=equal", frozen, name="again")
+    assert not train.result.err
+    train(*speednet, "optimizer.lr=0.3", name="unequal")
+    for overrides, code in (([frozen], 1), ([], 0)):
+        train(*equal, "model.weights=unequal", *overrides, code=code)
+        assert "rescales the trained filters" in train.result.err
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -233,5 +234,10 @@ def test_cores_follow_affinity_and_quota(monkeypatch, files, expected):
 
 def test_a_milestone_exits_by_its_mark(cli):
     words = ["lenet5_cifar10", "data=sample", *QUIET, "data.limit=500", "data.val_fraction=0"]
-    assert "pass" in cli("milestones", *words, "mark=0.1").out
+    assert re.search(r"lenet5_cifar10 +sample .* pass", cli("milestones", *words, "mark=0.1").out)
     assert "miss" in cli("milestones", *words, "mark=0.99", code=1).out
+
+
+def test_a_step_has_one_rate(train):
+    rows = Run(train("schedule=linear", "schedule.warmup=0", "optimizer.lr=0.006")).rows()
+    assert [row["lr"] for row in rows] == pytest.approx([0.001 * (7 - row["step"]) for row in rows])

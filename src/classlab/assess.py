@@ -37,8 +37,6 @@ class Assessment:
 
 def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> Assessment:
     """On the run's test split or, where it has none, its validation split."""
-    if not run.config_path.exists():
-        raise ClasslabError(f"{run.folder} holds no run, so the model's test set is unknown. Add --data DIR.")
     recipe, summary = run.local_recipe(), run.summary()
     require_trusted("data", recipe.data, config_dirs)
     shape, files = predictor.model.preprocessing.stored_shape, run.files()
@@ -64,7 +62,7 @@ def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> A
     return Assessment(logits, split.labels, f"the run's {SPLIT_TITLES[name]} split", summary["caveats"], paths)
 
 
-def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
+def assess_files(predictor: Predictor, location: Path, run: Run | None) -> Assessment:
     """On a folder or table. Of one that is already split, only the most held-out part counts."""
     listed = _list_photos(location, run, predictor.classes)
     present = {photo.split for photo in listed if not photo.problem}
@@ -77,7 +75,7 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     if unknown := sorted({photo.label for photo in photos} - index.keys()):
         raise ClasslabError(f"The model has no class {unknown[0]}. {did_you_mean(unknown[0], index)}")
 
-    lineage = Lineage.of(str(run.folder))
+    lineage = Lineage.of(str(run.folder) if run else None)
     history = History(lineage.files())
     rows, labels, paths, seen = [], [], [], 0
     with progress("Evaluating", len(photos)) as advance:
@@ -106,11 +104,11 @@ def assess_files(predictor: Predictor, location: Path, run: Run) -> Assessment:
     return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats, paths)
 
 
-def _list_photos(location: Path, run: Run, classes: list[str]) -> list[Photo]:
+def _list_photos(location: Path, run: Run | None, classes: list[str]) -> list[Photo]:
     """The run's own data is read as the run read it."""
-    data = run.recipe().data if run.config_path.exists() else None
-    own = data if data and data.path == str(location.resolve()) else None
-    settings, lenient = own.arguments if own else {}, bool(own) and was_lenient(run.files())
+    settings, lenient = {}, False
+    if run and (data := run.recipe().data).path == str(location.resolve()):
+        settings, lenient = data.arguments, was_lenient(run.files())
     if not location.is_file():
         return list_folder(location, lenient, classes)
     columns = {role: settings.get(f"{role}_column") for role in ("path", "label", "split")}

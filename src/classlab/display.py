@@ -66,7 +66,8 @@ def show_result(summary: dict[str, Any]) -> None:
         say("Without", f"test-time augmentation: {plain['accuracy']:.2%}")
     if summary["mark"] is not None and summary["test"]:
         passed = summary["test"]["accuracy"] > summary["mark"]
-        say("Mark", f"over {summary['mark']:.0%}: {'passed' if passed else 'missed'}", "" if passed else "red")
+        mark = f"over {summary['mark']:.0%} on {summary['data']['name']}"
+        say("Mark", f"{mark}: {'passed' if passed else 'missed'}", "" if passed else "red")
     seconds = summary["seconds"]
     say("Time", f"{seconds['total']:.1f} s, of which {seconds['train']:.1f} s in training steps")
 

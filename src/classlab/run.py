@@ -1,5 +1,6 @@
 """A run's folder. Everything after training reads only this."""
 
+import filecmp
 import json
 import os
 from collections.abc import Iterator
@@ -51,6 +52,15 @@ class Run:
     def around(cls, path: Path) -> Run:
         """The run, if it is one, that is this folder or holds this file."""
         return cls(path if path.is_dir() else path.parent)
+
+    @classmethod
+    def that_made(cls, model: Path) -> Run | None:
+        """Of a folder or a model file. A file may have been put among a stranger's files, or into another run."""
+        run = cls.around(model)
+        if not (run.config_path.exists() and run.summary_path.exists()):
+            return None
+        has_rival = model.is_file() and run.model_path.exists()
+        return run if not has_rival or filecmp.cmp(model, run.model_path, shallow=False) else None
 
     @property
     def config_path(self) -> Path:

@@ -189,7 +189,11 @@ def plain_errors(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Itera
         if found := re.match(r"Could not override '([^']+)'", str(error)):
             groups = [item for item in overrides if item.partition("=")[0] in GROUPS]
             known: Any = OmegaConf.to_container(_compose([item.partition(",")[0] for item in groups], config_dirs))
-            raise unknown_setting(found[1], known) from None
+            problem, section = unknown_setting(found[1], known), known.get(found[1].rpartition(".")[0])
+            target = str(section.get("_target_", "")) if isinstance(section, dict) else ""
+            if target and not target.startswith("classlab.") and "Did you mean" not in str(problem):
+                problem = ClasslabError(f"{problem} If {target} takes it, write +{found[1]}.")
+            raise problem from None
         if found := re.match(r"Could not append to config\. An item is already at '([^']+)'", str(error)):
             raise ClasslabError(f"{found[1]} has a value already. To change it, leave out the +.") from None
         if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):

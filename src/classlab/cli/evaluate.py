@@ -4,6 +4,7 @@ from pathlib import Path
 
 from classlab.cli.options import model_parser
 from classlab.display import accuracy_text, show_classes
+from classlab.errors import ClasslabError
 from classlab.run import Run
 from classlab.terminal import say
 
@@ -20,11 +21,13 @@ def main(arguments: list[str]) -> None:
     from classlab.training.evaluate import confusion_matrix, score, surest_mistakes
 
     predictor = Predictor(options.run, options.device, options.config_dir)
-    run = Run.around(options.run)
+    run = Run.that_made(options.run)
     if options.data:
         found = assess_files(predictor, options.data, run)
-    else:
+    elif run:
         found = assess_own(predictor, run, options.config_dir)
+    else:
+        raise ClasslabError(f"{options.run} is not with its run, so its test set is unknown. Add --data DIR.")
     scores, classes = score(found.logits, found.labels), predictor.classes
     show_classes(confusion_matrix(found.logits, found.labels).tolist(), classes)
     for at in surest_mistakes(found.logits, found.labels, MISTAKES).tolist() if found.paths else []:
@@ -34,6 +37,6 @@ def main(arguments: list[str]) -> None:
     say("Accuracy", accuracy_text(scores, len(found.labels)), "bold green")
     say("Balanced", f"{scores['balanced_accuracy']:.2%}")
     say("Loss", f"{scores['loss']:.4f}")
-    unfinished = run.config_path.exists() and run.summary().get("status") != "finished"
+    unfinished = run is not None and run.summary().get("status") != "finished"
     if caveats := found.caveats + ["a run that has not finished"] * unfinished:
         say("With", "; ".join(caveats))

@@ -21,14 +21,14 @@ def main(arguments: list[str]) -> None:
     rows, results = [], []
     for name in [word for word in words if "=" not in word] or QUICK:
         console.print(f"\n{name}", style="bold underline")
-        result, cells, caveats = _attempt(name, overrides)
-        rows.append([name, caveats, *cells, result])
+        result, cells = _attempt(name, overrides)
+        rows.append([name, *cells, result])
         results.append(result)
-    show_table(["Recipe", "With", "Mark", "Test accuracy", "Time", "Result"], rows, left=2)
+    show_table(["Recipe", "Data", "With", "Mark", "Test accuracy", "Time", "Result"], rows, left=3)
     sys.exit(1 if {"miss", "failed"} & set(results) else 0)
 
 
-def _attempt(name: str, overrides: list[str]) -> tuple[str, list[str], str]:
+def _attempt(name: str, overrides: list[str]) -> tuple[str, list[str]]:
     fresh = Path("outputs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{name}_{secrets.token_hex(3)}")
     folder = dict(item.split("=", 1) for item in overrides).get("hydra.run.dir", str(fresh))
     command = [
@@ -50,11 +50,8 @@ def _attempt(name: str, overrides: list[str]) -> tuple[str, list[str], str]:
     seconds = f"{time.monotonic() - started:.1f} s"
     summary = Run(Path(folder)).summary()
     if process.returncode or not summary.get("test"):
-        return "failed", ["", "", seconds], ""
+        return "failed", ["", "", "", "", seconds]
     mark, accuracy = summary["mark"], summary["test"]["accuracy"]
     result = "done" if mark is None else "pass" if accuracy > mark else "miss"
-    return (
-        result,
-        ["none" if mark is None else f"{mark:.0%}", f"{accuracy:.2%}", seconds],
-        "; ".join(summary["caveats"]),
-    )
+    scored_on = summary["data"]["name"], "; ".join(summary["caveats"])
+    return result, [*scored_on, "none" if mark is None else f"{mark:.0%}", f"{accuracy:.2%}", seconds]

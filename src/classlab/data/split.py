@@ -29,7 +29,12 @@ class Split:
     @classmethod
     def whole(cls, store: Tensor | ArrayLike, labels: Tensor | ArrayLike, checksum: str | None = None) -> Split:
         """Every item of `store`. Give its `checksum` where that is known, to save reading it."""
-        store, labels = torch.as_tensor(store), torch.as_tensor(labels).long().contiguous()
+        # Torch takes no array with a reversed axis, as `images[..., ::-1]` has.
+        store, labels = (
+            each if isinstance(each, Tensor) else torch.as_tensor(np.ascontiguousarray(each))
+            for each in (store, labels)
+        )
+        labels = labels.long().contiguous()
         checksum = checksum or digest(store.contiguous().numpy())
         return cls(store, torch.arange(len(store)), labels, digest(checksum, labels.numpy()))
 

@@ -23,6 +23,7 @@ from classlab.terminal import warn
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 STATISTICS_IMAGES = 5000  # enough for a mean and deviation to two or three digits
 WHITENING_PIXELS = 2**20
+UNEQUAL_ROWS = 1.2  # as a ratio of norms; averaging the weights leaves equal ones a little apart
 
 
 def stored_size(recipe: Recipe) -> int:
@@ -33,11 +34,6 @@ def stored_size(recipe: Recipe) -> int:
 
 def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Classifier:
     config = recipe.model
-    rescales = all(recipe.optimizer.arguments.get(name) for name in ("relative", "equal_rows"))
-    if rescales and (config.pretrained or recipe.strategy.freeze_statistics) and not begun:
-        raise ClasslabError(
-            f"optimizer.equal_rows would rescale the trained filters of {config.name}. Set optimizer.equal_rows=false."
-        )
     file = model_file(config.weights) if config.weights else None
     earlier = _earlier_model(recipe)
     # torchvision's `weights` names a download, never a file.
@@ -83,6 +79,9 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
             _warn_of_changes(earlier, model)
         elif file and not loads_itself:
             load_foreign(file, partial(_load, network, names, begun))
+    rescales = all(recipe.optimizer.arguments.get(name) for name in ("relative", "equal_rows"))
+    if rescales and config.starts_trained and not begun:
+        _require_equal_rows(model, recipe)
     if recipe.trainer.start_scale < 1:
         _require_any_size(model, round(size * recipe.trainer.start_scale))
     return model
@@ -109,6 +108,18 @@ def _warn_of_changes(earlier: StoredModel, model: Classifier) -> None:
     )
     if changed := [f"{key}={value}" for key, value in before.items() if now.get(key) != value]:
         warn(f"The starting weights were trained with other settings. To keep them, add: {' '.join(changed)}")
+
+
+def _require_equal_rows(model: Classifier, recipe: Recipe) -> None:
+    """Where BatchNorm follows the batches, it may make up for the change. So then this only warns."""
+    fixed = model.first_convolution() if recipe.model.whiten else None
+    weights = [weight for weight in model.backbone.parameters() if not (fixed and weight is fixed.weight)]
+    norms = [weight.detach().flatten(1).norm(dim=1) for weight in weights if weight.ndim > 1]
+    if any(rows.max() > UNEQUAL_ROWS * rows.min() for rows in norms):
+        problem = f"optimizer.equal_rows rescales the trained filters of {recipe.model.name}. Set it to false."
+        if recipe.model.pretrained or recipe.strategy.freeze_statistics:
+            raise ClasslabError(problem)
+        warn(problem)
 
 
 @torch.no_grad()

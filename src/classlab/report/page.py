@@ -68,15 +68,17 @@ def _charts(rows: list[Row], epochs: list[Row], exhibits: dict[str, Any]) -> dic
         by_epoch({title: f"{name}_{key}" for name, title in SPLIT_TITLES.items()}) for key in ("accuracy", "loss")
     )
     steps = [(row["step"], row["loss"]) for row in rows if "loss" in row]
+    # With their heights, because a backbone's curve may be too low to tell from zero.
+    rates = {
+        f"{part}, up to {max(y for _, y in curve):.3g}": curve for part, curve in exhibits.get("rates", {}).items()
+    }
     return {
         "accuracy": Chart(
             "Training accuracy" if len(accuracy) == 1 else "Accuracy", "epoch", accuracy, percent=True, stages=between
         ),
         "loss": Chart("Training loss" if len(loss) == 1 else "Loss", "epoch", loss, stages=between),
         "step_loss": Chart("Training loss by step", "step", {"loss": steps} if steps else {}, stages=at_step),
-        "learning_rate": Chart(
-            "Learning rate", "epochs done", exhibits.get("rates", {}), from_zero=True, stages=at_epoch
-        ),
+        "learning_rate": Chart("Learning rate", "epochs done", rates, from_zero=True, stages=at_epoch),
         "seconds": Chart(
             "Seconds per epoch", "epoch", by_epoch({"seconds": "seconds"}), from_zero=True, stages=between
         ),

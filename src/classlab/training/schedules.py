@@ -1,10 +1,13 @@
-"""Learning-rate schedules: the share of the base rate at `epoch` (a fraction) of a stage of `epochs`."""
+"""Learning-rate schedules: the share of the base rate at `epoch` (such as 2.5) of a stage of `epochs`."""
 
 import math
 
 from pydantic import PositiveFloat, PositiveInt
 
+from classlab.errors import ClasslabError
 from classlab.recipe import Schedule, Share
+
+ROUNDING = 1e-6  # by which a share may fall below zero
 
 
 def constant(epoch: float, epochs: int) -> float:
@@ -35,6 +38,11 @@ def rate_shares(config: Schedule, epochs: int, steps_per_epoch: int) -> list[flo
     schedule, arguments = config.function(), config.arguments
     steps = epochs * steps_per_epoch
     warm_steps = max(1, config.warmup * steps)
-    return [
-        min(1, (step + 1) / warm_steps) * schedule(step / steps_per_epoch, epochs, **arguments) for step in range(steps)
-    ]
+    shares = [float(schedule(step / steps_per_epoch, epochs, **arguments)) for step in range(steps)]
+    for step, share in enumerate(shares):
+        if not -ROUNDING < share < math.inf:
+            raise ClasslabError(
+                f"{config.target} gives {share:g} at epoch={step / steps_per_epoch:g} of {epochs}. "
+                "Return a share of the base rate, 0 or more."
+            )
+    return [min(1, (step + 1) / warm_steps) * share for step, share in enumerate(shares)]

@@ -160,7 +160,7 @@ class Trainer:
             "epoch": state.epoch + 1,
             "stage": stage.name,
             "step": (state.epoch + 1) * steps,
-            "lr": stage.head_lr * rates[0],
+            "lr": stage.head_lr * rates[-1],
             "train_loss": float(np.average(state.losses, weights=self.sizes)),
             "train_accuracy": state.correct / self.sampler.length,
             **{f"{name}_{key}": value for name, found in scores.items() for key, value in found.items()},
