@@ -21,7 +21,7 @@ STYLE = {
     "axes.titleweight": "bold",
     "axes.titlesize": 11,
     "grid.color": "#eceef1",
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
     "xtick.color": "#4b5563",
     "ytick.color": "#4b5563",
 }
