@@ -16,7 +16,7 @@ class Lineage:
         runs: list[Run] = []
         while weights:
             run = Run.around(Path(weights))
-            if run in runs or not (run.config_path.exists() and run.summary_path.exists()):
+            if run in runs or not run.exists():
                 break
             runs.append(run)
             weights = run.recipe().model.weights

@@ -57,10 +57,14 @@ class Run:
     def that_made(cls, model: Path) -> Run | None:
         """Of a folder or a model file. A file may have been put among a stranger's files, or into another run."""
         run = cls.around(model)
-        if not (run.config_path.exists() and run.summary_path.exists()):
+        if not run.exists():
             return None
-        has_rival = model.is_file() and run.model_path.exists()
+        has_rival = model.is_file() and run.model_path.exists() and not model.samefile(run.model_path)
         return run if not has_rival or filecmp.cmp(model, run.model_path, shallow=False) else None
+
+    def exists(self) -> bool:
+        """A config.yaml alone may be another program's."""
+        return self.config_path.exists() and self.summary_path.exists()
 
     @property
     def config_path(self) -> Path:

@@ -70,7 +70,7 @@ def _mark_unused(data: Dataset) -> list[FileRecord]:
 
 def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data) -> None:
     before, summary = ancestor.recipe().data, ancestor.summary()
-    same_data = before.name == config.name and summary.get("classes") == classes
+    same_data = _is_same_data(before, summary, config, classes)
     overlaps = {before.name, config.name} == {"sample", "fashion_mnist"}
     if (same_data or overlaps) and summary["data"]["fingerprints"].get("val") != val.fingerprint:
         same_split = f"data.limit={before.limit or 'null'} data.val_fraction={before.val_fraction or 'null'}"
@@ -83,9 +83,14 @@ def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data)
 
 def _validated_on_test(data: Dataset, ancestor: Run, config: Data) -> bool:
     """Whether it took its validation images from this test split, and this run does not set the same ones aside."""
-    before, used = ancestor.recipe().data, ancestor.summary().get("data", {}).get("fingerprints", {}).get("val")
-    same_data = before.name == config.name and ancestor.summary().get("classes") == data.classes
-    return same_data and before.val_from == "test" and used not in (None, data.val and data.val.fingerprint)
+    before, summary = ancestor.recipe().data, ancestor.summary()
+    if before.val_from != "test" or not _is_same_data(before, summary, config, data.classes):
+        return False
+    return summary["data"]["fingerprints"].get("val") not in (None, data.val and data.val.fingerprint)
+
+
+def _is_same_data(before: Data, summary: dict[str, Any], config: Data, classes: list[str]) -> bool:
+    return before.name == config.name and summary.get("classes") == classes
 
 
 def _with_validation(data: Dataset, config: Data) -> Dataset:
