@@ -36,16 +36,19 @@ def to_recipe(config: DictConfig) -> Recipe:
     settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
         values: Any = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
-        for section in values.values():
-            for name in LATER_ARGUMENTS.get(str(section.get("_target_")), ()) if isinstance(section, dict) else ():
-                if section.get(name, "") is None:
-                    del section[name]
-        return Recipe.parse(values)
+        return Recipe.parse({name: _without_unset(section) for name, section in values.items()})
     except OmegaConfBaseException as error:
         if found := re.search(r"Missing mandatory value: (\S+)", str(error)):
             key = error.full_key if isinstance(error, MissingMandatoryValue) else found[1]
             raise ClasslabError(f"{key} needs a value. Add {key}=... to the command.") from None
         raise ClasslabError(f"{error.full_key} is not valid: {first_line(error)}.") from None
+
+
+def _without_unset(section: Any) -> Any:
+    if not isinstance(section, dict):
+        return section
+    later = LATER_ARGUMENTS.get(str(section.get("_target_")), {})
+    return {name: value for name, value in section.items() if value is not None or name not in later}
 
 
 def _label(*, _root_: DictConfig) -> str:
@@ -189,16 +192,22 @@ def plain_errors(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Itera
         if found := re.match(r"Could not override '([^']+)'", str(error)):
             groups = [item for item in overrides if item.partition("=")[0] in GROUPS]
             known: Any = OmegaConf.to_container(_compose([item.partition(",")[0] for item in groups], config_dirs))
-            problem, section = unknown_setting(found[1], known), known.get(found[1].rpartition(".")[0])
-            target = str(section.get("_target_", "")) if isinstance(section, dict) else ""
-            if target and not target.startswith("classlab.") and "Did you mean" not in str(problem):
-                problem = ClasslabError(f"{problem} If {target} takes it, write +{found[1]}.")
-            raise problem from None
+            raise _unlisted_setting(found[1], known) from None
         if found := re.match(r"Could not append to config\. An item is already at '([^']+)'", str(error)):
             raise ClasslabError(f"{found[1]} has a value already. To change it, leave out the +.") from None
         if found := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
             raise ClasslabError(f"{found[1]} has several values. Give one, or sweep over them with train -m.") from None
         raise ClasslabError(" ".join(first_line(part) for part in (error, error.__cause__) if part)) from None
+
+
+def _unlisted_setting(key: str, config: dict[str, Any]) -> ClasslabError:
+    """A target that is not ours may take more than its YAML file lists."""
+    problem = unknown_setting(key, config)
+    section = config.get(key.rpartition(".")[0])
+    target = str(section.get("_target_", "")) if isinstance(section, dict) else ""
+    if not target or target.startswith("classlab.") or "Did you mean" in str(problem):
+        return problem
+    return ClasslabError(f"{problem} If {target} takes it, write +{key}.")
 
 
 def _compose(overrides: Sequence[str], config_dirs: Sequence[Path]) -> DictConfig:

@@ -112,7 +112,7 @@ def _warn_of_changes(earlier: StoredModel, model: Classifier) -> None:
 
 def _require_equal_rows(model: Classifier, recipe: Recipe) -> None:
     """Where BatchNorm follows the batches, it may make up for the change. So then this only warns."""
-    fixed = model.first_convolution() if recipe.model.whiten else None
+    fixed = model.whitening_layer()
     weights = [weight for weight in model.backbone.parameters() if not (fixed and weight is fixed.weight)]
     norms = [weight.detach().flatten(1).norm(dim=1) for weight in weights if weight.ndim > 1]
     if any(rows.max() > UNEQUAL_ROWS * rows.min() for rows in norms):

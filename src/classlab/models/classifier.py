@@ -74,6 +74,9 @@ class Classifier(nn.Module):
     def first_convolution(self) -> nn.Conv2d | None:
         return next((layer for layer in self.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
 
+    def whitening_layer(self) -> nn.Conv2d | None:
+        return self.first_convolution() if self.architecture.whiten else None
+
     def _reconsider(self, images: Tensor, logits: Tensor) -> Tensor:
         """The mean over all views, for the images whose two best classes are close."""
         unsure = is_unsure(logits)

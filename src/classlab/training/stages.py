@@ -71,7 +71,7 @@ def frozen_layers(model: Classifier, stage: Stage, recipe: Recipe) -> list[nn.Mo
             raise ClasslabError(f"strategy.freeze names {name}, which {recipe.model.name} does not have. {hint}")
     if stage.backbone_lr is None:
         return [model.backbone]
-    whitening = model.first_convolution() if recipe.model.whiten else None
+    whitening = model.whitening_layer()
     return [layers[name] for name in recipe.strategy.freeze] + ([whitening] if whitening else [])
 
 
