@@ -226,3 +226,75 @@ def test_a_failed_download_says_what_to_do(mirror, fault):
     assert code == 1 and "Traceback" not in output
     assert all(word in output for word in (".parquet", "HF_ENDPOINT", "data/cifar10"))
     assert summary("run")["status"] == "failed"
+
+
+def test_a_newer_download_never_gets_the_old_labels(cold_cache, monkeypatch):
+    write_hub_layout(served := Path("served"))
+    monkeypatch.setattr("classlab.hub.list_files", lambda *_: [path.name for path in served.iterdir()])
+    monkeypatch.setattr("classlab.hub.download", lambda _, name, **__: served / name)
+    write_parquet(shard := served / "test-00000-of-00001.parquet", noise(2, 20, 20, 3), {"label": ([0, 1], None)})
+    load_data(recipe("data=cifar10"))
+    write_parquet(shard, noise(2, 20, 20, 3)[::-1], {"label": ([1, 0], None)})
+    with pytest.raises(ClasslabError, match="have changed since their labels were read"):
+        load_data(recipe("data=cifar10", "data.image_size=16"))
+
+
+def rewrite(name, columns):
+    return lambda folder: write_parquet(folder / f"{name}.parquet", noise(3, 32, 32, 3, seed=1), columns, "img")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda folder: (folder / "train-00001-of-00002.parquet").unlink(), "1 train shards, whose names count 2"),
+        (rewrite("train-00000-of-00001", {"label": ([0, 1, 2], list("abc"))}), "3 train shards"),
+        (rewrite("train-00001-of-00002-f00d", {"label": ([0, 1, 2], list("abc"))}), "3 train shards"),
+        (rewrite("test-00000-of-00001", {"label": ([0, 1, 2], list("cba"))}), "numbers its classes otherwise"),
+    ],
+)
+def test_a_flawed_copy_is_refused_except_to_a_run_that_has_begun(change, message):
+    write_hub_layout(folder := Path("data/cifar10"))
+    change(folder)
+    with pytest.raises(ClasslabError, match=message):
+        load_data(recipe("data=cifar10"))
+    assert load_data(recipe("data=cifar10"), earlier=[]).classes == list("abc")
+
+
+def test_the_label_column_is_never_guessed_wrong():
+    columns = {"label": (list("xyz"), None), "source": ([0, 1, 0], ["web", "lab"]), "tags": ([[1], [2], []], None)}
+    rewrite("train", columns)(Path("data/cifar10"))
+    assert load_data(recipe("data=cifar10", "+data.label=label", WHOLE)).classes == list("xyz")
+    for typed, message in (([], "Choose from: label, source"), (["+data.label=tags"], "not one label for each image")):
+        with pytest.raises(ClasslabError, match=message):
+            load_data(recipe("data=cifar10", *typed))
+
+
+@pytest.mark.parametrize(
+    ("change", "notice"),
+    [
+        (lambda _: None, None),
+        (rewrite("dev-00000-of-00001", {"label": ([0, 1, 2], None)}), "dev-00000-of-00001.parquet."),
+        (rewrite("test-00000-of-00001", {"label": ([-1] * 3, None)}), "test split has no labels"),
+        (rewrite("test-00000-of-00001", {}), "test split has no labels"),
+        (
+            lambda folder: (folder / "val.parquet").write_bytes((folder / "train-00000-of-00002.parquet").read_bytes()),
+            "12 of the 12 val images are also in the train split",
+        ),
+    ],
+)
+def test_what_is_left_out_or_repeated_is_named(change, notice):
+    write_hub_layout(folder := Path("elsewhere").resolve())
+    change(folder)
+    Path("data/cifar10").mkdir(parents=True)
+    Path("data/cifar10/linked").symlink_to(folder)
+    assert [notice in found for found in load_data(recipe("data=cifar10")).notices] == [True] * bool(notice)
+
+
+@pytest.mark.parametrize("other", ["data=cifar100 data.label=coarse_label", "data=hub data.repo=uoft-cs/cifar100"])
+def test_starting_weights_know_their_images_under_other_labels_and_names(train, other):
+    columns = {"fine_label": ([0, 1, 2] * 8, list("abc")), "coarse_label": ([0, 1] * 12, list("xy"))}
+    for name in ("cifar100", "uoft-cs/cifar100"):
+        write_parquet(Path("data", name, "train.parquet"), noise(24, 32, 32, 3), columns)
+    train("data=cifar100", WHOLE, name="first")
+    train("data.label=fine_label", *other.split(), "model.weights=first", code=1)
+    assert "may have trained on these validation images. Set data.val_fraction=0" in train.result.err

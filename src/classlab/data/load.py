@@ -28,6 +28,8 @@ def load_data(
         val_fraction=config.val_fraction,
         past=Past(History(lineage.files()), earlier or [], shape),
     )
+    if data.flaw and earlier is None:
+        raise ClasslabError(data.flaw)
     if len(data.classes) < 2:
         raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
     subsets, notices, test_images = list(data.subsets), list(data.notices), len(data.test or ())
@@ -75,9 +77,10 @@ def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data)
     if (same_data or overlaps) and summary["data"]["fingerprints"].get("val") != val.fingerprint:
         same_split = f"data.limit={before.limit or 'null'} data.val_fraction={before.val_fraction or 'null'}"
         same_split += " data.val_from=test" * (before.val_from == "test") + ", or "
+        can_match = same_data and summary["classes"] == classes and summary["counts"]["val"]
         raise ClasslabError(
             f"{ancestor.folder} may have trained on these validation images. "
-            f"Set {same_split * bool(same_data and summary['counts']['val'])}data.val_fraction=0."
+            f"Set {same_split * bool(can_match)}data.val_fraction=0."
         )
 
 
@@ -90,7 +93,10 @@ def _validated_on_test(data: Dataset, ancestor: Run, config: Data) -> bool:
 
 
 def _is_same_data(before: Data, summary: dict[str, Any], config: Data, classes: list[str]) -> bool:
-    return before.name == config.name and summary.get("classes") == classes
+    """The same images, also under another name or with another column's labels."""
+    origins = [(each.arguments.get("repo"), each.arguments.get("subset")) for each in (before, config)]
+    same_origin = origins[0][0] and origins[0] == origins[1] and "data" in summary
+    return bool(same_origin) or (before.name == config.name and summary.get("classes") == classes)
 
 
 def _with_validation(data: Dataset, config: Data) -> Dataset:

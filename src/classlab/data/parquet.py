@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,14 +16,17 @@ import xxhash
 
 from classlab.data.decode import Shape, decode, probe
 from classlab.errors import ClasslabError, did_you_mean, first_line
+from classlab.files import cache_folder
 from classlab.terminal import progress
 
 SPLIT_NAMES = {"train": "train", "test": "test", "validation": "val", "valid": "val", "val": "val"}
+SHARD = r"-(\d+)-of-(\d+)"
 
 
-def files_by_split(names: Iterable[str], subset: str | None, where: str) -> dict[str, list[str]]:
-    """Sort `[SUBSET/]SPLIT-*.parquet` and `[SUBSET/]SPLIT/*.parquet` by split."""
+def files_by_split(names: Iterable[str], subset: str | None, where: str) -> tuple[dict[str, list[str]], list[str]]:
+    """`[SUBSET/]SPLIT-*.parquet` and `[SUBSET/]SPLIT/*.parquet` by split, and the subset's files of other names."""
     subsets: dict[str, dict[str, list[str]]] = {}
+    others = []
     for name in sorted(name for name in names if name.endswith(".parquet")):
         path = PurePosixPath(name)
         in_folder = path.parent.name in SPLIT_NAMES
@@ -29,27 +34,25 @@ def files_by_split(names: Iterable[str], subset: str | None, where: str) -> dict
         if split in SPLIT_NAMES:
             files = subsets.setdefault(str(path.parents[in_folder]), {})
             files.setdefault(SPLIT_NAMES[split], []).append(name)
+        else:
+            others.append(path)
     usable = {name: files for name, files in subsets.items() if "train" in files}
     if not usable:
         raise ClasslabError(
-            f"{where} has no train-*.parquet files. For a hub data set in another format, "
-            "try data.revision=refs/convert/parquet."
+            f"{where} has no train-*.parquet or train/*.parquet files. For a hub data set in another format, "
+            "try data.revision=refs/convert/parquet, or download its files and name them so."
         )
     if subset is None and len(usable) == 1:
-        return usable.popitem()[1]
-    if subset not in usable:
+        (subset,) = usable
+    if subset is None or subset not in usable:
         raise ClasslabError(f"Set data.subset to one folder of {where}. {did_you_mean(subset or '', usable)}")
-    return usable[subset]
+    return usable[subset], [str(path) for path in others if path.is_relative_to(subset)]
 
 
 def survey(files: dict[str, list[Path]], label: str | None) -> dict[str, Any]:
-    """The classes, each split's labels and the images' shapes, without decoding any pixels."""
-    first = files["train"][0]
-    label, classes = _label_column(first, label)
-    values = {
-        split: [value for path in paths for batch in _column(path, label) for value in batch]
-        for split, paths in files.items()
-    }
+    """The classes, each split's labels, the images' shapes and what is amiss, without decoding any pixels."""
+    chosen, classes = _label_column(files["train"][0], label)
+    values = {split: [value for path in paths for value in _labels(path, chosen)] for split, paths in files.items()}
     # The hub marks withheld labels with -1, and such a split cannot be scored.
     values = {split: found for split, found in values.items() if split == "train" or set(found) - {-1, None}}
     known = list(range(len(classes))) if classes else sorted(set(values["train"]) - {None})
@@ -60,23 +63,69 @@ def survey(files: dict[str, list[Path]], label: str | None) -> dict[str, Any]:
                 f"{files[split][0].parent} has {split} images labelled {unknown.pop()}, which is not a "
                 "training class. Remove them, or choose another column with data.label."
             )
-    shapes, checksums = set(), {}
+    notices = [f"The {split} split has no labels, and is not used." for split in files if split not in values]
+    if -1 in known:
+        notices.append("The label -1 is taken for a class. If it marks unlabelled images, remove them.")
+    shapes, checksums, contents = set(), {}, defaultdict[str, list[int]](list)
     for split in values:
         hasher = xxhash.xxh3_128()
         for batch in _map_images(lambda file: (probe(file), file.getvalue()), files[split], "Checking"):
             shapes |= {shape for shape, _ in batch}
             hasher.update(b"".join(content for _, content in batch))
+            contents[split] += (xxhash.xxh3_64_intdigest(content) for _, content in batch)
         checksums[split] = hasher.hexdigest()
+    in_training = set(contents.pop("train", []))
+    for split, held_out in contents.items():
+        if copies := sum(content in in_training for content in held_out):
+            notices.append(f"{copies:,} of the {len(held_out):,} {split} images are also in the train split.")
     return {
         "classes": classes or [str(value) for value in known],
         "labels": {split: [index[value] for value in found] for split, found in values.items()},
         "shapes": sorted(shapes),
         "checksums": checksums,
+        "notices": notices,
+        "flaw": next(_flaws(files, chosen, is_typed=label is not None), None),
     }
 
 
-def pixels(paths: list[Path], shape: Shape) -> Iterator[np.ndarray]:
-    return map(np.stack, _map_images(lambda file: decode(file, shape), paths, "Decoding"))
+def pixels(paths: list[Path], shape: Shape, checksum: str) -> Iterator[np.ndarray]:
+    """`checksum` is the survey's, whose labels would not fit a newer download."""
+    hasher = xxhash.xxh3_128()
+    for batch in _map_images(lambda file: (file.getvalue(), decode(file, shape)), paths, "Decoding"):
+        hasher.update(b"".join(content for content, _ in batch))
+        yield np.stack([image for _, image in batch])
+    if hasher.hexdigest() != checksum:
+        raise ClasslabError(
+            f"The images in {paths[0].parent} have changed since their labels were read. "
+            f"To use the new ones, delete {cache_folder('images')}."
+        )
+
+
+def _flaws(files: dict[str, list[Path]], label: str, is_typed: bool) -> Iterator[str]:
+    first = files["train"][0]
+    if not is_typed and label != "label" and "label" in _open(first).schema_arrow.names:
+        yield f"Set data.label to the label column of {first}. Choose from: label, {label}."
+    for split, paths in files.items():
+        shards = [tuple(map(int, found.groups())) for path in paths if (found := re.search(SHARD, path.name))]
+        counts = {count for _, count in shards}
+        if shards and not (counts == {len(shards)} and len(set(shards)) == len(shards)):
+            yield (
+                f"{paths[0].parent} has {len(shards)} {split} shards, whose names count {max(counts)}. "
+                "Keep one whole set, or take the -of-N out of the names of those that you want."
+            )
+    for path in chain(*files.values()):
+        if (names := _class_names(path).get(label)) and names != _class_names(first).get(label):
+            yield f"{path} numbers its classes otherwise than {first.name}. Save both with one list of names."
+
+
+def _labels(path: Path, label: str) -> list[Any]:
+    """None for each row of a file without that column."""
+    file = _open(path)
+    if label not in file.schema_arrow.names:
+        return [None] * file.metadata.num_rows
+    if pa.types.is_nested(file.schema_arrow.field(label).type):
+        raise ClasslabError(f"The column {label} of {path} is not one label for each image. Set data.label to one.")
+    return list(chain(*_column(path, label)))
 
 
 def _map_images[T](function: Callable[[BytesIO], T], paths: list[Path], verb: str) -> Iterator[list[T]]:
@@ -106,7 +155,8 @@ def _column(path: Path, name: str) -> Iterator[list[Any]]:
 
 
 def _damaged(path: Path, error: Exception) -> ClasslabError:
-    return ClasslabError(f"Cannot read {path}: {first_line(error)}. Replace the file, or delete its folder.")
+    stored = path.resolve() if path.is_symlink() else "its folder"  # a download is a link into the cache
+    return ClasslabError(f"Cannot read {path}: {first_line(error)}. Replace the file, or delete {stored}.")
 
 
 def _image_column(path: Path) -> str:
@@ -116,11 +166,14 @@ def _image_column(path: Path) -> str:
     raise ClasslabError(f"{path} has no image column. Use a data set with {{bytes, path}} image cells.")
 
 
+def _class_names(path: Path) -> dict[str, list[str]]:
+    info = json.loads((_open(path).schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    return {column: about["names"] for column, about in info.get("features", {}).items() if "names" in about}
+
+
 def _label_column(path: Path, label: str | None) -> tuple[str, list[str]]:
     """The label column, and its class names if the schema has them."""
-    schema = _open(path).schema_arrow
-    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    named = {column: about["names"] for column, about in info.get("features", {}).items() if "names" in about}
+    schema, named = _open(path).schema_arrow, _class_names(path)
     candidates = list(named) or [column for column in schema.names if column in ("label", "labels")]
     if label is None and (len(candidates) == 1 or "label" in candidates):
         label = "label" if "label" in candidates else candidates[0]

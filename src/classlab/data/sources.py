@@ -21,6 +21,9 @@ TORCHVISION_FOLDERS = {
     "MNIST": "MNIST/raw",
     "STL10": "stl10_binary",
 }
+SURVEY_VERSION = 2  # part of its cache key
+
+type Files = tuple[dict[str, list[Path]], list[str]]  # by split, and the names of those that belong to none
 
 
 def sample() -> Dataset:
@@ -46,7 +49,7 @@ def public(
 ) -> Dataset:
     """A copy under `root`, as parquet or in torchvision's layout, and otherwise the hub's."""
     folder = Path(root) / name
-    if local := sorted(folder.rglob("[!.]*.parquet")):
+    if local := sorted(folder.rglob("[!.]*.parquet", recurse_symlinks=True)):
         return _parquet([_stamp(local), subset], lambda: _local_files(folder, local, subset), label, size)
     if torchvision and (files := sorted(Path(root).glob(f"{TORCHVISION_FOLDERS[torchvision]}/*"))):
         return _torchvision(_stamp(files), torchvision, root)
@@ -57,41 +60,46 @@ def _stamp(files: list[Path]) -> list[Any]:
     return [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
 
 
-def _local_files(folder: Path, paths: list[Path], subset: str | None) -> dict[str, list[Path]]:
+def _local_files(folder: Path, paths: list[Path], subset: str | None) -> Files:
     from classlab.data.parquet import files_by_split
 
-    names = files_by_split((path.relative_to(folder).as_posix() for path in paths), subset, str(folder))
-    return {split: [folder / name for name in found] for split, found in names.items()}
+    names, others = files_by_split((path.relative_to(folder).as_posix() for path in paths), subset, str(folder))
+    return {split: [folder / name for name in found] for split, found in names.items()}, others
 
 
-def _hub_files(repo: str, revision: str | None, subset: str | None, folder: Path) -> dict[str, list[Path]]:
+def _hub_files(repo: str, revision: str | None, subset: str | None, folder: Path) -> Files:
     from classlab.data.parquet import files_by_split
 
     by_hand = f"put the files in {folder}"
     listing = cached_json("images", [repo, revision], lambda: hub.list_files(repo, revision, by_hand))
-    return {
-        split: [hub.download(repo, name, by_hand, "dataset", revision) for name in found]
-        for split, found in files_by_split(listing, subset, repo).items()
-    }
+    names, others = files_by_split(listing, subset, repo)
+    download = partial(hub.download, repo, by_hand=by_hand, kind="dataset", revision=revision)
+    return {split: list(map(download, found)) for split, found in names.items()}, others
 
 
-def _parquet(key: Any, find: Callable[[], dict[str, list[Path]]], label: str | None, size: int) -> Dataset:
+def _parquet(key: Any, find: Callable[[], Files], label: str | None, size: int) -> Dataset:
     # With a warm cache nothing below is called, so pyarrow is not even imported.
     files = cache(find)
 
     def survey() -> dict[str, Any]:
         from classlab.data import parquet
 
-        return parquet.survey(files(), label)
+        by_split, others = files()
+        found = parquet.survey(by_split, label)
+        if others:
+            unused = others[0] + f" and {len(others) - 1} more" * (len(others) > 1)
+            found["notices"].append(f"Not used, because only train, validation and test name a split: {unused}.")
+        return found
 
     def pixels(split: str, shape: Shape) -> Any:
         from classlab.data import parquet
 
-        return parquet.pixels(files()[split], shape)
+        return parquet.pixels(files()[0][split], shape, about["checksums"][split])
 
-    about = cached_json("images", [key, label], survey)
+    about = cached_json("images", [key, label, SURVEY_VERSION], survey)
     shape = stored_shape([tuple(shape) for shape in about["shapes"]], size)
-    return _dataset([key, shape], about, partial(pixels, shape=shape))
+    # By content, so that files which are only moved or touched are not decoded again.
+    return _dataset([about["checksums"], shape], about, partial(pixels, shape=shape))
 
 
 def _torchvision(key: Any, kind: str, root: str) -> Dataset:
@@ -137,4 +145,5 @@ def _dataset(key: Any, about: dict[str, Any], pixels: Callable[[str], Any]) -> D
         images = cached_array("images", [key, name], partial(pixels, name))
         checksum = about.get("checksums", {}).get(name, images.checksum)  # of the files, where they may be resized
         splits[name] = Split.whole(images.array, torch.from_numpy(np.array(labels)), checksum)
-    return Dataset(about["classes"], splits["train"], splits.get("val"), splits.get("test"))
+    held_out = splits.get("val"), splits.get("test")
+    return Dataset(about["classes"], splits["train"], *held_out, about.get("notices", []), flaw=about.get("flaw"))

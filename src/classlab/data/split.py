@@ -90,6 +90,7 @@ class Dataset:
     subsets: list[str] = field(default_factory=list)  # named beside every accuracy
     files: list[FileRecord] = field(default_factory=list)  # each file with its split, or why it is left out
     paths: dict[int, Path] = field(default_factory=dict)  # of the files that are used, by their row of the store
+    flaw: str | None = None  # why a new run must not use it; one that has begun may go on
 
     def __post_init__(self) -> None:
         if not isinstance(self.classes, Iterable) or not all(isinstance(name, str) for name in self.classes):
