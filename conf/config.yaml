@@ -74,6 +74,7 @@ trainer:
   device: auto
   precision: auto  # fp32, bf16, fp16
   compile: false
+  graphs: false  # replay training steps as CUDA graphs
   threads: null
   label_smoothing: 0.0
   start_scale: 1.0  # images start at this share of their side ...

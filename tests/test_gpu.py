@@ -32,6 +32,30 @@ def test_fp32_follows_the_cpu(train, optimizer):
     assert_same_losses(train(*overrides, "trainer.device=auto"), train(*overrides, name="cpu"))
 
 
+@needs_cuda
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "optimizer=sgd augment=strong",
+        "optimizer=adamw data.balance=true trainer.precision=bf16",
+        "optimizer=muon model=simple_cnn",
+        "experiment=speedrun_cifar10 data=sample data.val_fraction=0.1 model.widths=[16,32] trainer.epochs=6",
+        "model=timm model.name=resnet18 model.pretrained=false data.image_size=32",
+        "model=timm model.name=vgg11 model.pretrained=false data.image_size=32 optimizer=sgd",
+        f"{' '.join(TINY)} strategy=finetune trainer.epochs=6",  # with dropout
+    ],
+)
+def test_graphs_follow_the_plain_steps(train, monkeypatch, overrides):
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    settings = [*SHORT, "trainer.device=cuda", *overrides.split()]
+    plain = train(*settings, "trainer.graphs=false", name="plain")
+    assert not replays
+    assert_same_losses(train(*settings, "trainer.graphs=true"), plain)
+    assert len(replays) > epoch_rows(plain)[-1]["step"] / 3
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_dropout_is_seeded_on_every_device(train):
     runs = [train(*TINY, *SHORT, f"trainer.device=cuda:{index}", name=f"on-{index}") for index in (0, 1)]

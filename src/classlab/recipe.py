@@ -170,6 +170,7 @@ class Trainer(Section):
     grow_share: Annotated[float, Field(gt=0, lt=1)] = 0.7
     average: Share = 0.0
     focus: Annotated[float, Field(gt=0, le=1)] = 1.0
+    graphs: bool = False
 
 
 class Logger(Section):

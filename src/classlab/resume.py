@@ -6,7 +6,7 @@ from classlab.errors import ClasslabError
 from classlab.recipe import Recipe
 from classlab.run import FileRecord, Run
 
-MACHINE = {"trainer.device", "trainer.compile"}
+MACHINE = {"trainer.device", "trainer.compile", "trainer.graphs"}
 # Files may move; a checkpoint knows their contents.
 LOCATIONS = {"data.path", "model.weights"}
 PAGE_MARK = b"<summary>Every setting</summary>"  # in each report.html that classlab has written

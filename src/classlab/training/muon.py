@@ -51,7 +51,7 @@ class Muon(torch.optim.AdamW):
                     weight.grad = None  # AdamW then passes it by
         super().step()
 
-    def _update(self, weight: Tensor, gradient: Tensor, lr: float, weight_decay: float) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, lr: float | Tensor, weight_decay: float) -> None:
         state = self.state[weight]
         if not state:  # Adam's loader expects a step count in every entry
             state.update(velocity=torch.zeros_like(weight), step=torch.zeros(()))
@@ -59,13 +59,14 @@ class Muon(torch.optim.AdamW):
         ahead = gradient.lerp(state["velocity"], self.momentum).movedim(1, -1)  # channels-last: flattens in place
         matrix = orthogonalize(self._smoothed(ahead).flatten(1).to(self.dtype), self.iterations)
         update = self._smoothed(matrix.reshape(ahead.shape).to(weight.dtype)).movedim(-1, 1)
+        update, rate = (update * lr, 1.0) if isinstance(lr, Tensor) else (update, lr)  # a CUDA graph's is a tensor
         if self.relative:
             norm = weight.norm()
-            weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-lr)
+            weight.addcmul_(update, norm / min(matrix.shape) ** 0.5, value=-rate)
             parts = torch.linalg.vector_norm(weight, dim=tuple(range(bool(self.equal_rows), weight.ndim)), keepdim=True)
             weight.mul_(norm / len(parts) ** 0.5 / (parts + 1e-12))
         else:  # this size matches a typical AdamW step (Liu et al., 2025), so that one rate serves both
-            weight.mul_(1 - lr * weight_decay).sub_(update, alpha=lr * 0.2 * max(matrix.shape) ** 0.5)
+            weight.mul_(1 - lr * weight_decay).sub_(update, alpha=rate * 0.2 * max(matrix.shape) ** 0.5)
 
     def _smoothed(self, filters: Tensor) -> Tensor:
         """Of (outputs, rows, columns, inputs), at the same norm. Other weights have no neighbouring taps."""

@@ -19,6 +19,7 @@ from classlab.training.team import Team
 
 EASIEST = 0.1  # added to each image's rank, so that the easiest comes back about a tenth as often as the hardest
 GROUP_VALUES = 2**19  # small batches are augmented together, up to this many pixel values
+GROUP_VALUES_FOR_GRAPHS = 2**24  # or launching the augmentation would take longer than the steps
 
 
 class Batch(NamedTuple):
@@ -55,7 +56,9 @@ class Sampler:
     def batches(self, train: Split, epoch: int, first_step: int, crop: int | None) -> Iterator[Batch]:
         """This process's part of each remaining batch. With a `crop` size, the images are augmented."""
         parts = [self.team.share(batch) for batch in self.order(epoch).split(self.sizes)]
-        together = max(GROUP_VALUES // (len(parts[0]) * max(train.store[0].numel(), 3 * (crop or 0) ** 2)), 1)
+        replays = self.recipe.trainer.graphs and self.hardware.device.type == "cuda"
+        values = GROUP_VALUES_FOR_GRAPHS if replays else GROUP_VALUES
+        together = max(values // (len(parts[0]) * max(train.store[0].numel(), 3 * (crop or 0) ** 2)), 1)
         skipped = first_step % together  # a resume forms the same groups
         groups = [parts[start : start + together] for start in range(first_step - skipped, len(parts), together)]
         labels = train.labels.to(device := self.hardware.device)

@@ -10,6 +10,7 @@ from classlab.hardware import Hardware
 from classlab.models.classifier import Classifier
 from classlab.models.kernels import early_updates
 from classlab.recipe import Recipe
+from classlab.training.graphs import Graphs, can_record
 from classlab.training.stages import Stage, build_optimizer, frozen_layers
 from classlab.training.team import Team
 
@@ -40,6 +41,8 @@ class Stepper:
         # Wrappers stay out of `model`, so saved weights never carry their prefixes.
         network: nn.Module = team.wrap(model.head if stage.on_features else model)
         self.network = torch.compile(network) if recipe.trainer.compile else network
+        possible = plain and not recipe.trainer.compile and can_record(self.optimizer, hardware.device)
+        self.graphs = Graphs(self.optimizer, hardware.device) if recipe.trainer.graphs and possible else None
 
     def begin_epoch(self) -> None:
         self.model.train()
@@ -51,9 +54,15 @@ class Stepper:
 
     def __call__(self, inputs: Tensor, labels: Tensor, rate_share: float, batch_size: int) -> tuple[Tensor, Tensor]:
         """Learn from this process's part of a batch. Returns the sum of its losses, and its logits."""
-        config = self.recipe.trainer
+        size = self.model.training_size
+        if self.graphs and (replayed := self.graphs.replay(self._learn, inputs, labels, rate_share, size)):
+            return replayed
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate_share
+        return self._learn(inputs, labels, batch_size)
+
+    def _learn(self, inputs: Tensor, labels: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
+        config = self.recipe.trainer
         with self.hardware.autocast():
             logits = self.network(inputs)
         loss = F.cross_entropy(
