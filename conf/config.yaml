@@ -94,17 +94,3 @@ hydra:
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_sweep_${unique:}
     subdir: ${label:}_${job_id:}
-  help:
-    template: |
-      Train an image classifier.
-
-        python train.py model=lenet5                    one run (the same as: classlab train ...)
-        python train.py experiment=lenet5_cifar10       a whole recipe
-        python train.py -m optimizer.lr=1e-3,1e-4       a sweep
-        python train.py resume=RUN_DIR                  continue a run
-        python train.py --cfg job model=resnet18        list every setting
-        python train.py --config-dir DIR model=mine     add your own YAML files
-
-      Choose with GROUP=OPTION, and change a setting with KEY=VALUE.
-
-      $APP_CONFIG_GROUPS

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CONF, ROOT, epoch_rows, recipe, summary
+from helpers import CONF, ROOT, TINY, epoch_rows, recipe, summary
+from hydra import initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 
+from classlab.cli.compose import GROUPS, own_hydra
 from classlab.data.split import Dataset, Split
 from classlab.hardware import Hardware
 from classlab.models.build import build_classifier
@@ -149,6 +152,16 @@ def test_help_and_refusals_do_not_import_torch():
         output = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True).stdout
         assert output.splitlines()[-1] == "False"
         assert arguments != ["train", "--help"] or "lenet5_sigmoid" in output
+
+
+def test_help_lists_the_options_that_hydra_finds(cli):
+    listed = dict(line.split(": ") for line in cli("train", TINY[0], "-h").out.partition("=VALUE.\n\n")[2].splitlines())
+    assert listed.keys() == set(GROUPS) and "tiny" in listed["model"]
+    with own_hydra(), initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        for group, options in listed.items():
+            found = GlobalHydra.instance().config_loader().get_group_options(group)
+            assert set(options.split(", ")) - {"tiny"} == set(found)
+    assert "Check --config-dir" in cli("train", "--config-dir=nowhere", "--help", code=1).err
 
 
 def test_tritons_parting_words_are_hidden_and_pythons_are_not():

@@ -94,7 +94,14 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[Path], list[s
         stray = flags if flags and not flags[0].startswith("-") else get_args_parser().parse_known_args(flags)[1]
     if stray:
         raise ClasslabError(f"Cannot read {stray[0]}. Write settings as KEY=VALUE, such as trainer.epochs=3.")
-    return overrides, [known.config_dir] if known.config_dir else [], flags
+    return overrides, _existing([known.config_dir] if known.config_dir else []), flags
+
+
+def _existing(config_dirs: Sequence[Path]) -> list[Path]:
+    for folder in config_dirs:
+        if not folder.is_dir():
+            raise ClasslabError(f"There is no folder {folder}. Check --config-dir.")
+    return list(config_dirs)
 
 
 def quote_paths(overrides: Sequence[str], sweep: bool = False) -> list[str]:
@@ -211,9 +218,6 @@ def _unlisted_setting(key: str, config: dict[str, Any]) -> ClasslabError:
 
 
 def _compose(overrides: Sequence[str], config_dirs: Sequence[Path]) -> DictConfig:
-    for folder in config_dirs:
-        if not folder.is_dir():
-            raise ClasslabError(f"There is no folder {folder}. Check --config-dir.")
-    search = ",".join(f'"file://{folder.resolve()}"' for folder in config_dirs)
+    search = ",".join(f'"file://{folder.resolve()}"' for folder in _existing(config_dirs))
     with initialize_config_dir(str(CONF), "train", version_base="1.3"):
         return compose("config", [*overrides, *[f"hydra.searchpath=[{search}]"] * bool(search)], True)

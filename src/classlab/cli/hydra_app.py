@@ -1,4 +1,4 @@
-"""Hydra's own entry point, for sweeps, launchers, --help and --cfg."""
+"""Hydra's own entry point, for sweeps, launchers and --cfg."""
 
 import os
 import sys

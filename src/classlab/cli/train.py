@@ -15,6 +15,7 @@ from classlab.cli.compose import (
     to_recipe,
 )
 from classlab.cli.hydra_app import run_hydra
+from classlab.cli.usage import usage
 from classlab.cores import team_size
 from classlab.errors import ClasslabError
 from classlab.provenance import Launch
@@ -26,6 +27,8 @@ from classlab.terminal import warn
 
 def main(arguments: list[str]) -> None:
     overrides, config_dirs, flags = split_arguments(arguments)
+    if {"-h", "--help"} & set(flags):
+        return print(usage(config_dirs))
     program = _program()
     if not flags and _wants_launcher(overrides):
         flags = ["--multirun"]  # Hydra uses a launcher only for sweeps, so this is a sweep of one
