@@ -298,3 +298,15 @@ def test_starting_weights_know_their_images_under_other_labels_and_names(train, 
     train("data=cifar100", WHOLE, name="first")
     train("data.label=fine_label", *other.split(), "model.weights=first", code=1)
     assert "may have trained on these validation images. Set data.val_fraction=0" in train.result.err
+
+
+def test_a_second_name_for_a_folder_is_no_second_data_set():
+    write_hub_layout("data/cifar10/plain_text")
+    Path("data/cifar10/latest").symlink_to("plain_text")
+    assert len(load_data(recipe("data=cifar10", WHOLE)).train) == 24
+
+
+def test_minus_one_as_a_class_is_named():
+    rewrite("train", {"label": ([-1, 0, 1], None)})(Path("data/cifar10"))
+    data = load_data(recipe("data=cifar10", WHOLE))
+    assert data.classes == ["-1", "0", "1"] and "-1 is taken for a class" in data.notices[0]

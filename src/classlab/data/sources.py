@@ -21,6 +21,7 @@ TORCHVISION_FOLDERS = {
     "MNIST": "MNIST/raw",
     "STL10": "stl10_binary",
 }
+PARQUET = "[!.]*.parquet"
 SURVEY_VERSION = 2  # part of its cache key
 
 type Files = tuple[dict[str, list[Path]], list[str]]  # by split, and the names of those that belong to none
@@ -49,7 +50,8 @@ def public(
 ) -> Dataset:
     """A copy under `root`, as parquet or in torchvision's layout, and otherwise the hub's."""
     folder = Path(root) / name
-    if local := sorted(folder.rglob("[!.]*.parquet", recurse_symlinks=True)):
+    # Through linked folders only if need be, since beside real files a link may be a second name for them.
+    if local := sorted(folder.rglob(PARQUET)) or sorted(folder.rglob(PARQUET, recurse_symlinks=True)):
         return _parquet([_stamp(local), subset], lambda: _local_files(folder, local, subset), label, size)
     if torchvision and (files := sorted(Path(root).glob(f"{TORCHVISION_FOLDERS[torchvision]}/*"))):
         return _torchvision(_stamp(files), torchvision, root)
