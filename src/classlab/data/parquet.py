@@ -84,7 +84,7 @@ def survey(files: dict[str, list[Path]], label: str | None) -> dict[str, Any]:
         "shapes": sorted(shapes),
         "checksums": checksums,
         "notices": notices,
-        "flaw": next(_flaws(files, chosen, is_typed=label is not None), None),
+        "flaw": next(_flaws(files, chosen, classes, is_typed=label is not None), None),
     }
 
 
@@ -101,7 +101,7 @@ def pixels(paths: list[Path], shape: Shape, checksum: str) -> Iterator[np.ndarra
         )
 
 
-def _flaws(files: dict[str, list[Path]], label: str, is_typed: bool) -> Iterator[str]:
+def _flaws(files: dict[str, list[Path]], label: str, classes: list[str], is_typed: bool) -> Iterator[str]:
     first = files["train"][0]
     if not is_typed and label != "label" and "label" in _open(first).schema_arrow.names:
         yield f"Set data.label to the label column of {first}. Choose from: label, {label}."
@@ -114,7 +114,7 @@ def _flaws(files: dict[str, list[Path]], label: str, is_typed: bool) -> Iterator
                 "Keep one whole set, or take the -of-N out of the names of those that you want."
             )
     for path in chain(*files.values()):
-        if (names := _class_names(path).get(label)) and names != _class_names(first).get(label):
+        if (names := _class_names(path).get(label)) and names != classes:
             yield f"{path} numbers its classes otherwise than {first.name}. Save both with one list of names."
 
 
