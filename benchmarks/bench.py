@@ -30,7 +30,6 @@ HERE = Path(__file__).parent.resolve()
 MILESTONES = ("lenet5_cifar10_best", "resnet18_cifar10", "resnet18_cifar10_best", "speedrun_cifar10")
 ON_GPU = Hardware.choose().device.type != "cpu"
 WORKERS = min(max(usable_cores() - 2, 2), 14)  # for the peers' loaders; two cores are left for training
-WORKER_COUNTS = (WORKERS // 2 if ON_GPU else 0, WORKERS)  # with none, a GPU would mostly wait
 
 
 @cache
@@ -64,7 +63,7 @@ def lenet(_):
     """Time to 65%."""
     ours = {f"lenet5_cifar10, seed {seed}": train("experiment=lenet5_cifar10", f"seed={seed}") for seed in range(3)}
     workers = min(
-        WORKER_COUNTS, key=lambda count: peer("tutorial", "lenet5", test_images=64, workers=count).train_seconds
+        (0, WORKERS), key=lambda count: peer("tutorial", "lenet5", test_images=64, workers=count).train_seconds
     )
     theirs = peer("tutorial", "lenet5", epochs=20, workers=workers)
     show("LeNet-5 to 65%", ours | {f"tutorial, 20 epochs, {workers} workers": theirs})
@@ -111,7 +110,7 @@ def recipes(repeats):
         contenders = {"classlab": partial(train, *job)}
         if torch.cuda.is_available():
             contenders["classlab, CUDA graphs"] = partial(train, *job, "trainer.graphs=true")
-        for (title, tool), count in product(tools.items(), WORKER_COUNTS):
+        for (title, tool), count in product(tools.items(), (0, WORKERS)):
             contenders[f"{title}, {count} workers"] = partial(tool, name, workers=count, **sizes)
         if name == "lenet5":
             contenders["hand-tuned PyTorch"] = partial(peer, "hand_tuned", name, **sizes)
