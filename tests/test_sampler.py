@@ -28,10 +28,11 @@ def epochs(chooser, count):
         yield positions, inputs
 
 
+@pytest.mark.parametrize("for_graphs", [False, True])
 @pytest.mark.parametrize("first_step", [0, 3, 10, 12])
-def test_batches_augmented_together_equal_those_augmented_alone(first_step):
+def test_batches_augmented_together_equal_those_augmented_alone(first_step, for_graphs):
     chooser = sampler("augment=strong")
-    config, batches = chooser.recipe.augment, list(chooser.batches(IMAGES, 2, first_step, 32))
+    config, batches = chooser.recipe.augment, list(chooser.batches(IMAGES, 2, first_step, 32, for_graphs))
     assert torch.equal(torch.cat([batch.positions for batch in batches]), chooser.order(2)[16 * first_step :])
     for positions, inputs, _ in batches:
         alone = augment(IMAGES.store[positions], draw(config, 200, 0, 2)[positions], config, 32)

@@ -53,11 +53,12 @@ class Sampler:
         urgency = ((rank + EASIEST) * (waited + 1)).masked_fill(visits == 0, torch.inf)
         return shuffled[urgency.argsort(descending=True, stable=True)[: self.length].sort().values]
 
-    def batches(self, train: Split, epoch: int, first_step: int, crop: int | None) -> Iterator[Batch]:
+    def batches(
+        self, train: Split, epoch: int, first_step: int, crop: int | None, for_graphs: bool = False
+    ) -> Iterator[Batch]:
         """This process's part of each remaining batch. With a `crop` size, the images are augmented."""
         parts = [self.team.share(batch) for batch in self.order(epoch).split(self.sizes)]
-        replays = self.recipe.trainer.graphs and self.hardware.device.type == "cuda"
-        values = GROUP_VALUES_FOR_GRAPHS if replays else GROUP_VALUES
+        values = GROUP_VALUES_FOR_GRAPHS if for_graphs else GROUP_VALUES
         together = max(values // (len(parts[0]) * max(train.store[0].numel(), 3 * (crop or 0) ** 2)), 1)
         skipped = first_step % together  # a resume forms the same groups
         groups = [parts[start : start + together] for start in range(first_step - skipped, len(parts), together)]

@@ -111,7 +111,8 @@ class Trainer:
         stepper.begin_epoch()
         pending: list[tuple[Tensor, ...]] = []
         synced_at = time.monotonic()
-        batches = self.sampler.batches(train, state.epoch, first, size if stage.augmented else None)
+        crop = size if stage.augmented else None
+        batches = self.sampler.batches(train, state.epoch, first, crop, for_graphs=bool(stepper.graphs))
         title = f"Epoch {state.epoch + 1}/{self.stages[-1].end}"
         with progress(title, self.sampler.length, sum(self.sizes[:first])) as advance:
             for step, (positions, inputs, labels) in enumerate(batches, first):
