@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import QUIET, finish, noise, recipe, spawn, summary, write_parquet
@@ -16,6 +17,7 @@ from torchvision import datasets
 from classlab import ClasslabError
 from classlab.data.load import load_data
 from classlab.data.split import Split, channel_statistics
+from classlab.run import Run
 
 WHOLE = "data.val_fraction=0"
 
@@ -257,7 +259,7 @@ def test_a_flawed_copy_is_refused_except_to_a_run_that_has_begun(change, message
     change(folder)
     with pytest.raises(ClasslabError, match=message):
         load_data(recipe("data=cifar10"))
-    assert load_data(recipe("data=cifar10"), earlier=[]).classes == list("abc")
+    assert load_data(recipe("data=cifar10"), begun=Run(Path("run"))).classes == list("abc")
 
 
 def test_the_label_column_is_never_guessed_wrong():
@@ -290,10 +292,17 @@ def test_what_is_left_out_or_repeated_is_named(change, notice):
     assert [notice in found for found in load_data(recipe("data=cifar10")).notices] == [True] * bool(notice)
 
 
-@pytest.mark.parametrize("other", ["data=cifar100 data.label=coarse_label", "data=hub data.repo=uoft-cs/cifar100"])
+@pytest.mark.parametrize(
+    "other",
+    [
+        "data=cifar100 data.label=coarse_label",
+        "data=hub data.repo=uoft-cs/cifar100",
+        "data=hub data.repo=me/renamed data.label=coarse_label",
+    ],
+)
 def test_starting_weights_know_their_images_under_other_labels_and_names(train, other):
     columns = {"fine_label": ([0, 1, 2] * 8, list("abc")), "coarse_label": ([0, 1] * 12, list("xy"))}
-    for name in ("cifar100", "uoft-cs/cifar100"):
+    for name in ("cifar100", "uoft-cs/cifar100", "me/renamed"):
         write_parquet(Path("data", name, "train.parquet"), noise(24, 32, 32, 3), columns)
     train("data=cifar100", WHOLE, name="first")
     train("data.label=fine_label", *other.split(), "model.weights=first", code=1)
@@ -310,3 +319,50 @@ def test_minus_one_as_a_class_is_named():
     rewrite("train", {"label": ([-1, 0, 1], None)})(Path("data/cifar10"))
     data = load_data(recipe("data=cifar10", WHOLE))
     assert data.classes == ["-1", "0", "1"] and "-1 is taken for a class" in data.notices[0]
+
+
+def write_oversampled(seed=0):
+    repeats = np.random.default_rng(seed).integers(0, 100, 300)
+    columns = {"label": ((repeats % 2).tolist(), list("ab"))}
+    write_parquet(Path("data/cifar10/train.parquet"), noise(100, 32, 32, 3)[repeats], columns)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_copies_of_a_training_image_never_reach_validation(seed):
+    write_oversampled(seed)
+    data = load_data(recipe("data=cifar10"))
+    train, val = ({image.tobytes() for image in pixels(split)} for split in (data.train, data.val))
+    assert not train & val and len(data.train) + len(data.val) == 300 and 10 < len(data.val) < 60
+
+
+@pytest.mark.parametrize("parted", [False, True])
+def test_a_stored_run_keeps_its_validation_images_whether_or_not_it_parted_copies(train, cli, interrupt, parted):
+    write_oversampled()
+    with pytest.MonkeyPatch.context() as patch:
+        if parted:
+            patch.setattr(Split, "_first_copies", lambda self: list(range(len(self))))
+        interrupt(3)
+        folder = train("data=cifar10", "data.limit=null", code=143)
+    counts = summary(folder)["counts"]
+    assert (counts["val"] == 30) == parted
+    cli("train", f"resume={folder}")
+    assert summary(folder)["counts"] == counts
+    assert f"{summary(folder)['val']['accuracy']:.2%}" in cli("evaluate", folder).out
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("image", {"bytes": b"no image", "path": None}, "the image in row 270 of .*train.parquet"),
+        ("image", None, "the image in row 270 of .*train.parquet"),
+        ("label", -1, "Row 270 of .*train.parquet is labelled -1"),
+    ],
+)
+def test_a_bad_row_is_named(column, cell, message):
+    write_oversampled()
+    table = pq.read_table(path := "data/cifar10/train.parquet")
+    rows = table.to_pylist()
+    rows[270][column] = cell
+    pq.write_table(table.from_pylist(rows, table.schema), path)
+    with pytest.raises(ClasslabError, match=message):
+        load_data(recipe("data=cifar10"))

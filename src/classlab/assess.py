@@ -41,7 +41,7 @@ def assess_own(predictor: Predictor, run: Run, config_dirs: Sequence[Path]) -> A
     require_trusted("data", recipe.data, config_dirs)
     shape, files = predictor.model.preprocessing.stored_shape, run.files()
     try:
-        data = load_data(recipe, max(shape[:2]), files, shape)
+        data = load_data(recipe, max(shape[:2]), run, shape)
     except ClasslabError as error:
         if files:
             raise ClasslabError(

@@ -35,6 +35,7 @@ def describe(
         "data": {
             "name": recipe.data.name,
             "fingerprints": data.fingerprints(),
+            "checksum": data.train.checksum,
             "class_counts": data.class_counts(),
         },
         "model": {

@@ -81,9 +81,9 @@ class Job:
     def execute(self) -> None:
         try:
             self._begin()
-            earlier = self.run.files() if self.run.checkpoint_path.exists() else None
-            data = load_data(self.recipe, stored_size(self.recipe), earlier)
-            model = build_classifier(self.recipe, data, begun=earlier is not None).to(self.hardware.device)
+            begun = self.run if self.run.checkpoint_path.exists() else None
+            data = load_data(self.recipe, stored_size(self.recipe), begun)
+            model = build_classifier(self.recipe, data, begun=bool(begun)).to(self.hardware.device)
             self._fit(model, data)
             self._conclude(data)
         except Interrupted as interruption:

@@ -58,13 +58,13 @@ def require_same_photos(run: Run, recipe: Recipe, folder_key: str, checked: set[
     if summary.get("status") != "finished" or not run.files_path.exists():
         return
     # What a run left out stays out of its fingerprints, even once conflicting labels are put right.
-    then = summary["classes"], summary["data"]["fingerprints"], _labelled(files := run.files())
+    then = summary["classes"], summary["data"]["fingerprints"], _labelled(run.files())
     if (key := str([recipe.data, then])) in checked:
         return
     from classlab.data.load import load_data
     from classlab.models.build import stored_size
 
-    data = load_data(recipe, stored_size(recipe), files)
+    data = load_data(recipe, stored_size(recipe), run)
     if (data.classes, data.fingerprints(), _labelled(data.files)) != then:
         raise ClasslabError(
             f"The images or labels of {recipe.data.path} have changed since {run.folder} finished. "

@@ -11,13 +11,13 @@ from classlab.lineage import Lineage
 from classlab.recipe import Data, Recipe
 from classlab.run import FileRecord, Run
 
+DRAW = ("limit", "val_fraction", "val_from")  # the settings that choose the validation images
 
-def load_data(
-    recipe: Recipe, size: int | None = None, earlier: list[FileRecord] | None = None, shape: Shape | None = None
-) -> Dataset:
-    """Images that need resizing are stored at `size`. `earlier` is this run's own record of its files, once begun.
 
-    With `shape`, which its model takes, photos that are not in that record are ignored.
+def load_data(recipe: Recipe, size: int | None = None, begun: Run | None = None, shape: Shape | None = None) -> Dataset:
+    """Images that need resizing are stored at `size`. A run that has `begun` keeps the splits that it recorded.
+
+    With `shape`, which its model takes, photos that are not in its record are ignored.
     """
     config, lineage = recipe.data, Lineage.of(None if shape else recipe.model.weights)
     data: Dataset = config.call(
@@ -26,9 +26,9 @@ def load_data(
         path=config.path,
         size=config.image_size or size or recipe.model.max_size,
         val_fraction=config.val_fraction,
-        past=Past(History(lineage.files()), earlier or [], shape),
+        past=Past(History(lineage.files()), begun.files() if begun else [], shape),
     )
-    if data.flaw and earlier is None:
+    if data.flaw and not begun:
         raise ClasslabError(data.flaw)
     if len(data.classes) < 2:
         raise ClasslabError(f"A classifier needs two classes or more, and the data has {data.classes}. Add some.")
@@ -40,14 +40,12 @@ def load_data(
         notices.append(
             f"The data's {len(data.val):,} validation images are not used. To use them, set data.val_fraction=null."
         )
-    data = _with_validation(replace(data, train=train), config)
+    data = _with_validation(replace(data, train=train), config, begun)
     if lineage.untraced and (data.val or data.test):
         notices.append(f"{lineage.untraced} has no run folder. Make sure that it never trained on the held-out images.")
-    if (
-        data.val and not data.files and data.val.store is data.train.store and earlier is None
-    ):  # a run that has begun may go on
+    if data.val and not data.files and data.val.store is data.train.store and not begun:
         for ancestor in lineage.runs:
-            _require_unseen(data.val, data.classes, ancestor, config)
+            _require_unseen(data.val, data, ancestor, config)
     test = data.test and data.test.limited(config.test_limit)
     if test and len(test) < test_images:
         subsets.append(f"{len(test):,} of {test_images:,} test images")
@@ -70,14 +68,15 @@ def _mark_unused(data: Dataset) -> list[FileRecord]:
     ]
 
 
-def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data) -> None:
+def _require_unseen(val: Split, data: Dataset, ancestor: Run, config: Data) -> None:
     before, summary = ancestor.recipe().data, ancestor.summary()
-    same_data = _is_same_data(before, summary, config, classes)
+    same_data = _is_same_data(before, summary, config, data)
     overlaps = {before.name, config.name} == {"sample", "fashion_mnist"}
     if (same_data or overlaps) and summary["data"]["fingerprints"].get("val") != val.fingerprint:
         same_split = f"data.limit={before.limit or 'null'} data.val_fraction={before.val_fraction or 'null'}"
         same_split += " data.val_from=test" * (before.val_from == "test") + ", or "
-        can_match = same_data and summary["classes"] == classes and summary["counts"]["val"]
+        can_match = same_data and summary["classes"] == data.classes and summary["counts"]["val"]
+        can_match = can_match and any(getattr(before, key) != getattr(config, key) for key in DRAW)
         raise ClasslabError(
             f"{ancestor.folder} may have trained on these validation images. "
             f"Set {same_split * bool(can_match)}data.val_fraction=0."
@@ -87,19 +86,22 @@ def _require_unseen(val: Split, classes: list[str], ancestor: Run, config: Data)
 def _validated_on_test(data: Dataset, ancestor: Run, config: Data) -> bool:
     """Whether it took its validation images from this test split, and this run does not set the same ones aside."""
     before, summary = ancestor.recipe().data, ancestor.summary()
-    if before.val_from != "test" or not _is_same_data(before, summary, config, data.classes):
+    if before.val_from != "test" or not _is_same_data(before, summary, config, data):
         return False
     return summary["data"]["fingerprints"].get("val") not in (None, data.val and data.val.fingerprint)
 
 
-def _is_same_data(before: Data, summary: dict[str, Any], config: Data, classes: list[str]) -> bool:
+def _is_same_data(before: Data, summary: dict[str, Any], config: Data, data: Dataset) -> bool:
     """The same images, also under another name or with another column's labels."""
+    if data.train.checksum and data.train.checksum == summary.get("data", {}).get("checksum"):
+        return True
+    # Another revision or format has another checksum, and a stored run may have none.
     origins = [(each.arguments.get("repo"), each.arguments.get("subset")) for each in (before, config)]
     same_origin = origins[0][0] and origins[0] == origins[1] and "data" in summary
-    return bool(same_origin) or (before.name == config.name and summary.get("classes") == classes)
+    return bool(same_origin) or (before.name == config.name and summary.get("classes") == data.classes)
 
 
-def _with_validation(data: Dataset, config: Data) -> Dataset:
+def _with_validation(data: Dataset, config: Data, begun: Run | None) -> Dataset:
     if config.val_from == "test" and (data.val or config.takes("val_fraction")):
         raise ClasslabError(f"{config.name} draws its own validation split. Leave data.val_from out.")
     if config.val_fraction == 0:
@@ -115,6 +117,12 @@ def _with_validation(data: Dataset, config: Data) -> Dataset:
         raise ClasslabError(f"{config.name} has no test split to validate on. Set data.val_from=train.")
     count = max(1, round(len(source) * (config.val_fraction or VAL_FRACTION)))
     val, rest = source.divide(count)
+    recorded = begun.summary().get("data", {}).get("fingerprints", {}) if begun else {}
+    # A stored run may have parted copies, and keeps its split.
+    if config.val_from == "train" and val.fingerprint != recorded.get("val"):
+        val, rest = source.divide(count, copies_together=True)
     if not rest:
         raise ClasslabError("Validation leaves no other images. Lower data.val_fraction, or raise data.limit.")
+    if not val:
+        raise ClasslabError("Too few images differ to hold some out. Raise data.val_fraction, or set it to 0.")
     return replace(data, val=val, train=rest) if config.val_from == "train" else replace(data, val=val, test=rest)

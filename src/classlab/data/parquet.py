@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -52,38 +52,19 @@ def files_by_split(names: Iterable[str], subset: str | None, where: str) -> tupl
 def survey(files: dict[str, list[Path]], label: str | None) -> dict[str, Any]:
     """The classes, each split's labels, the images' shapes and what is amiss, without decoding any pixels."""
     chosen, classes = _label_column(files["train"][0], label)
-    values = {split: [value for path in paths for value in _labels(path, chosen)] for split, paths in files.items()}
-    # The hub marks withheld labels with -1, and such a split cannot be scored.
-    values = {split: found for split, found in values.items() if split == "train" or set(found) - {-1, None}}
-    known = list(range(len(classes))) if classes else sorted(set(values["train"]) - {None})
-    index = {value: position for position, value in enumerate(known)}
-    for split, found in values.items():
-        if unknown := set(found) - set(known):
-            raise ClasslabError(
-                f"{files[split][0].parent} has {split} images labelled {unknown.pop()}, which is not a "
-                "training class. Remove them, or choose another column with data.label."
-            )
-    notices = [f"The {split} split has no labels, and is not used." for split in files if split not in values]
-    if -1 in known:
-        notices.append("The label -1 is taken for a class. If it marks unlabelled images, remove them.")
-    shapes, checksums, contents = set(), {}, defaultdict[str, list[int]](list)
-    for split in values:
-        hasher = xxhash.xxh3_128()
-        for batch in _map_images(lambda file: (probe(file), file.getvalue()), files[split], "Checking"):
-            shapes |= {shape for shape, _ in batch}
-            hasher.update(b"".join(content for _, content in batch))
-            contents[split] += (xxhash.xxh3_64_intdigest(content) for _, content in batch)
-        checksums[split] = hasher.hexdigest()
-    in_training = set(contents.pop("train", []))
-    for split, held_out in contents.items():
-        if copies := sum(content in in_training for content in held_out):
-            notices.append(f"{copies:,} of the {len(held_out):,} {split} images are also in the train split.")
+    known, labels = _numbered_labels(files, chosen, classes)
+    hashers = {split: xxhash.xxh3_128() for split in labels}
+    shapes, contents = set(), defaultdict[str, list[int]](list)
+    for split, hasher in hashers.items():
+        for shape, content in chain(*_map_images(_identify, files[split], "Checking", hasher)):
+            shapes.add(shape)
+            contents[split].append(content)
     return {
         "classes": classes or [str(value) for value in known],
-        "labels": {split: [index[value] for value in found] for split, found in values.items()},
+        "labels": labels,
         "shapes": sorted(shapes),
-        "checksums": checksums,
-        "notices": notices,
+        "checksums": {split: hasher.hexdigest() for split, hasher in hashers.items()},
+        "notices": list(_notices(files, known, contents)),
         "flaw": next(_flaws(files, chosen, classes, is_typed=label is not None), None),
     }
 
@@ -91,14 +72,50 @@ def survey(files: dict[str, list[Path]], label: str | None) -> dict[str, Any]:
 def pixels(paths: list[Path], shape: Shape, checksum: str) -> Iterator[np.ndarray]:
     """`checksum` is the survey's, whose labels would not fit a newer download."""
     hasher = xxhash.xxh3_128()
-    for batch in _map_images(lambda file: (file.getvalue(), decode(file, shape)), paths, "Decoding"):
-        hasher.update(b"".join(content for content, _ in batch))
-        yield np.stack([image for _, image in batch])
+    yield from map(np.stack, _map_images(lambda file: decode(file, shape), paths, "Decoding", hasher))
     if hasher.hexdigest() != checksum:
         raise ClasslabError(
             f"The images in {paths[0].parent} have changed since their labels were read. "
             f"To use the new ones, delete {cache_folder('images')}."
         )
+
+
+def _numbered_labels(
+    files: dict[str, list[Path]], label: str, classes: list[str]
+) -> tuple[list[Any], dict[str, list[int]]]:
+    """The values that stand for the classes, and each labelled split's labels as positions among those."""
+    values = {split: {path: _labels(path, label) for path in paths} for split, paths in files.items()}
+    present = {split: set(chain(*found.values())) for split, found in values.items()}
+    known = list(range(len(classes))) if classes else sorted(present["train"] - {None})
+    index = {value: position for position, value in enumerate(known)}
+
+    def number(path: Path, row: int, value: Any) -> int:
+        if value not in index:
+            raise ClasslabError(
+                f"Row {row} of {path} is labelled {value}, which is not a training class. "
+                "Remove such rows, or choose another column with data.label."
+            )
+        return index[value]
+
+    return known, {
+        split: [number(path, *cell) for path, column in found.items() for cell in enumerate(column)]
+        for split, found in values.items()
+        if split == "train" or present[split] - {-1, None}  # the hub marks withheld labels with -1
+    }
+
+
+def _identify(file: BytesIO) -> tuple[Shape, int]:
+    return probe(file), xxhash.xxh3_64_intdigest(file.getvalue())
+
+
+def _notices(splits: Iterable[str], known: list[Any], contents: dict[str, list[int]]) -> Iterator[str]:
+    yield from (f"The {split} split has no labels, and is not used." for split in splits if split not in contents)
+    if -1 in known:
+        yield "The label -1 is taken for a class. If it marks unlabelled images, remove them."
+    in_training = set(contents["train"])
+    for split, held_out in contents.items():
+        if split != "train" and (copies := sum(content in in_training for content in held_out)):
+            yield f"{copies:,} of the {len(held_out):,} {split} images are also in the train split."
 
 
 def _flaws(files: dict[str, list[Path]], label: str, classes: list[str], is_typed: bool) -> Iterator[str]:
@@ -107,7 +124,7 @@ def _flaws(files: dict[str, list[Path]], label: str, classes: list[str], is_type
         yield f"Set data.label to the label column of {first}. Choose from: label, {label}."
     for split, paths in files.items():
         shards = [tuple(map(int, found.groups())) for path in paths if (found := re.search(SHARD, path.name))]
-        counts = {count for _, count in shards}
+        counts = {total for _, total in shards}
         if shards and not (counts == {len(shards)} and len(set(shards)) == len(shards)):
             yield (
                 f"{paths[0].parent} has {len(shards)} {split} shards, whose names count {max(counts)}. "
@@ -128,14 +145,23 @@ def _labels(path: Path, label: str) -> list[Any]:
     return list(chain(*_column(path, label)))
 
 
-def _map_images[T](function: Callable[[BytesIO], T], paths: list[Path], verb: str) -> Iterator[list[T]]:
+def _map_images[T](
+    function: Callable[[BytesIO], T], paths: list[Path], verb: str, hasher: xxhash.xxh3_128
+) -> Iterator[list[T]]:
+    """In batches. `hasher` is given each image's bytes."""
+
+    def read(path: Path, row: int, cell: Any) -> T:
+        try:
+            hasher.update(cell["bytes"])
+            return function(BytesIO(cell["bytes"]))
+        except (OSError, TypeError) as error:
+            raise _damaged(path, error, f"the image in row {row} of ") from error
+
     with progress(f"{verb} images", sum(_open(path).metadata.num_rows for path in paths)) as advance:
         for path in paths:
+            rows = count()
             for cells in _column(path, _image_column(path)):
-                try:
-                    yield [function(BytesIO(cell["bytes"])) for cell in cells]
-                except (OSError, TypeError) as error:
-                    raise _damaged(path, error) from error
+                yield [read(path, next(rows), cell) for cell in cells]
                 advance(len(cells))
 
 
@@ -154,9 +180,9 @@ def _column(path: Path, name: str) -> Iterator[list[Any]]:
         raise _damaged(path, error) from error
 
 
-def _damaged(path: Path, error: Exception) -> ClasslabError:
+def _damaged(path: Path, error: Exception, part: str = "") -> ClasslabError:
     stored = path.resolve() if path.is_symlink() else "its folder"  # a download is a link into the cache
-    return ClasslabError(f"Cannot read {path}: {first_line(error)}. Replace the file, or delete {stored}.")
+    return ClasslabError(f"Cannot read {part}{path}: {first_line(error)}. Replace the file, or delete {stored}.")
 
 
 def _image_column(path: Path) -> str:

@@ -25,6 +25,7 @@ class Split:
     rows: Tensor
     labels: Tensor
     fingerprint: str  # of the items, their labels and their order; the same at any stored size
+    checksum: str | None = None  # of the whole store's images, under any labels
 
     @classmethod
     def whole(cls, store: Tensor | ArrayLike, labels: Tensor | ArrayLike, checksum: str | None = None) -> Split:
@@ -36,7 +37,7 @@ class Split:
         )
         labels = labels.long().contiguous()
         checksum = checksum or digest(store.contiguous().numpy())
-        return cls(store, torch.arange(len(store)), labels, digest(checksum, labels.numpy()))
+        return cls(store, torch.arange(len(store)), labels, digest(checksum, labels.numpy()), checksum)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -49,10 +50,13 @@ class Split:
 
     def subset(self, positions: Tensor) -> Split:
         fingerprint = digest(self.fingerprint, positions.contiguous().numpy())
-        return Split(self.store, self.rows[positions], self.labels[positions], fingerprint)
+        return replace(self, rows=self.rows[positions], labels=self.labels[positions], fingerprint=fingerprint)
 
-    def divide(self, count: int) -> tuple[Split, Split]:
-        """A stratified `count` items, and the rest. The choice is the same in every run."""
+    def divide(self, count: int, copies_together: bool = False) -> tuple[Split, Split]:
+        """A stratified `count` items, and the rest. The choice is the same in every run.
+
+        With `copies_together`, equal images go where the first of them does, so the count may be a little off.
+        """
         # RandomState's stream is frozen, so the choice also outlasts library upgrades.
         shuffled = np.random.RandomState(0).permutation(len(self))
         labels = self.labels.numpy()[shuffled]
@@ -61,8 +65,16 @@ class Split:
         for label in np.unique(labels):
             members = labels == label
             place[members] = (np.arange(members.sum()) + 0.5) / members.sum()
-        order = torch.from_numpy(shuffled[place.argsort(kind="stable")])
-        return self.subset(order[:count].sort().values), self.subset(order[count:].sort().values)
+        chosen = torch.zeros(len(self), dtype=torch.bool)
+        chosen[shuffled[place.argsort(kind="stable")][:count]] = True
+        if copies_together:
+            chosen = chosen[self._first_copies()]
+        return self.subset(chosen.argwhere()[:, 0]), self.subset((~chosen).argwhere()[:, 0])
+
+    def _first_copies(self) -> list[int]:
+        images, first = self.store.numpy(), dict[int, int]()
+        contents = (xxhash.xxh3_64_intdigest(images[row].tobytes()) for row in self.rows.tolist())
+        return [first.setdefault(content, position) for position, content in enumerate(contents)]
 
     def limited(self, count: int | None) -> Split:
         return self if count is None or count >= len(self) else self.divide(count)[0]
