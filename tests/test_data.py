@@ -289,7 +289,8 @@ def test_what_is_left_out_or_repeated_is_named(change, notice):
     change(folder)
     Path("data/cifar10").mkdir(parents=True)
     Path("data/cifar10/linked").symlink_to(folder)
-    assert [notice in found for found in load_data(recipe("data=cifar10")).notices] == [True] * bool(notice)
+    settings = [] if (folder / "val.parquet").exists() else ["data.val_fraction=0.25"]  # so that it has every class
+    assert [notice in found for found in load_data(recipe("data=cifar10", *settings)).notices] == [True] * bool(notice)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,11 @@ def test_all_ranks_exit_when_one_stops_and_the_run_resumes_exactly():
     assert_same_run("whole", "run")
 
 
+def test_ranks_that_read_different_data_are_refused():
+    code, output = finish(torchrun(2, *QUIET, "data._target_=tiny_models.data_by_rank"))
+    assert code != 0 and "read different images" in output and "Saved" not in output
+
+
 def test_a_sweep_is_refused_under_torchrun(cli, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")

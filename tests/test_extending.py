@@ -1,5 +1,6 @@
 """Users' own networks and data, written the way tutorials write them."""
 
+import random
 import re
 import shlex
 import sys
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, epoch_rows, noise, summary, weights, write_photos
+from helpers import ROOT, assert_same_run, epoch_rows, noise, summary, weights, write_photos
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import classlab
 from classlab import ClasslabError
@@ -58,7 +60,9 @@ def own():
 
     def choose(function, group="model"):
         (path := Path("mine", group, "own.yaml")).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"_target_: {__name__}.{function.__name__}\nname: own\n")
+        path.write_text(
+            f"_target_: {__name__}.{function.__name__}\n" + ("lr: 0.2" if group == "optimizer" else "name: own")
+        )
         return ["--config-dir=mine", f"{group}=own"]
 
     return choose
@@ -186,3 +190,132 @@ def test_a_schedule_may_give_tensors_but_no_negative_share(train, own):
 def test_arrays_may_have_reversed_axes():
     images, labels = noise(4, 8, 8, 3)[..., ::-1], np.arange(4)[::-1]
     assert Split.whole(images, labels).fingerprint == Split.whole(images.copy(), labels.tolist()).fingerprint
+
+
+def randomly_split():
+    order = torch.randperm(60)[np.random.permutation(60)][random.sample(range(60), 60)].numpy()
+    images, labels = noise(60, 16, 16, 3)[order], order % 2
+    return Dataset(["a", "b"], Split.whole(images[:40], labels[:40]), test=Split.whole(images[40:], labels[40:]))
+
+
+def test_a_random_split_is_the_same_in_every_run(train, cli, own):
+    one, other = (train(*own(randomly_split, "data"), f"seed={seed}", name=str(seed)) for seed in (1, 2))
+    assert summary(one)["data"]["fingerprints"] == summary(other)["data"]["fingerprints"]
+    assert f"{summary(one)['test']['loss']:.4f}" in cli("evaluate", one, "--config-dir=mine").out
+
+
+class Noisy(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.out, self.gain = nn.Linear(784, num_classes), nn.Parameter(torch.tensor(np.random.rand()).float())
+
+    def forward(self, images):
+        noise = random.random() + np.random.rand() if self.training else 1
+        return self.out(images.reshape(-1, self.out.in_features) * self.gain * noise)
+
+
+def test_pythons_and_numpys_draws_resume_exactly_and_leave_the_callers_alone(train, own, interrupt):
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    train(*own(Noisy), name="whole")
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+    random.random(), np.random.rand()
+    interrupt(4)
+    train(*own(Noisy), code=143)
+    assert_same_run("whole", train(*own(Noisy)))
+
+
+class Projected(nn.Module):
+    is_saved = False
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.register_buffer("projection", torch.randn(784, 64) / 28, persistent=self.is_saved)
+        self.out = nn.Linear(64, num_classes)
+
+    def forward(self, images):
+        return self.out(images.flatten(1) @ self.projection)
+
+
+def test_a_network_that_its_file_cannot_restore_gets_no_score_until_it_can(train, own, monkeypatch):
+    assert not summary(train(*own(Projected), code=1))["test"] and "persistent buffers" in train.result.err
+    monkeypatch.setattr(Projected, "is_saved", True)
+    torch.testing.assert_close(weights(train(*own(Projected))), weights(train(*own(Projected), name="right")))
+
+
+class Aliased(nn.Sequential):
+    def __init__(self, num_classes):
+        super().__init__(nn.Flatten(), nn.Linear(784, num_classes))
+        self.spare = nn.Identity()
+        self.spare.classifier = self[1]
+
+
+def normed(num_classes):
+    conv, out = (weight_norm(layer) for layer in (nn.Conv2d(1, 4, 28), nn.Linear(4, num_classes)))
+    return nn.Sequential(conv, nn.Flatten(), out)
+
+
+def grey_pair():
+    return Dataset(["a", "b"], Split.whole(noise(40, 28, 28, 1), np.arange(40) % 2))
+
+
+def test_a_head_with_two_names_trains(train, own):
+    first, last = epoch_rows(train(*own(Aliased)))
+    assert last["val_loss"] < first["val_loss"]
+
+
+def test_parametrized_weights_are_neither_zeroed_nor_whitened_in_vain(train, own):
+    start = train(*own(normed), name="start")
+    assert summary(train(*own(normed), f"model.weights={start}", *own(grey_pair, "data")[1:]))["val"]
+    train(*own(normed), "model.whiten=true", name="white", code=1)
+    assert "computes its weight" in train.result.err
+
+
+def zero_start(num_classes):
+    network = nn.Sequential(nn.Flatten(), nn.Linear(784, 20), nn.Linear(20, num_classes))
+    nn.init.zeros_(network[1].weight)
+    return network
+
+
+def test_settings_that_would_do_nothing_are_named(train, own):
+    start = train(*own(zero_start), "optimizer=muon", "optimizer.relative=true", name="start")
+    assert "1.weight starts at zero" in train.result.err
+    train(*own(zero_start), f"model.weights={start}", "strategy.freeze=['2']", code=1)
+    assert "is the head" in train.result.err
+
+
+class HandWritten(torch.optim.Optimizer):
+    """Plain SGD at half the rate, in groups of its own."""
+
+    def __init__(self, groups, lr):
+        super().__init__([{"params": [p], "lr": group["lr"] / 2} for group in groups for p in group["params"]], {})
+
+    def step(self):
+        for group in self.param_groups:
+            (weight,) = group["params"]
+            weight.data = weight.data - group["lr"] * weight.grad
+            self.state[weight]["size"] = np.sqrt(weight.numel())
+
+
+def test_a_hand_written_optimizer_equals_torchs_through_averaging_and_a_resume(train, own, interrupt):
+    settings = ["trainer.average=0.5", "optimizer.weight_decay=0", "trainer.keep=last"]
+    train(
+        "optimizer=sgd", "optimizer.momentum=0", "optimizer.nesterov=false", "optimizer.lr=0.1", *settings, name="sgd"
+    )
+    interrupt(4)
+    for code in (143, 0):
+        train(*own(HandWritten, "optimizer"), *settings, code=code)
+    torch.testing.assert_close(weights("run"), weights("sgd"))
+
+
+def pairs():
+    return noise(4, 16, 16, 3), np.arange(4)
+
+
+def four_bands():
+    return Dataset(["a", "b"], Split.whole(noise(40, 16, 16, 4), np.arange(40) % 2))
+
+
+def test_a_source_must_return_a_data_set_which_may_have_four_channels(train, own):
+    train(*own(pairs, "data"), code=1)
+    assert "Return a classlab.data.split.Dataset" in train.result.err
+    assert summary(train(*own(four_bands, "data"), "augment=strong"))["val"]

@@ -103,6 +103,7 @@ def test_grey_images_feed_a_pretrained_colour_model(resnet18_weights):
 def test_the_sample_counts_as_part_of_fashion_mnist(train):
     config = Run(train(name="first")).config_path
     config.write_text(config.read_text().replace("name: sample", "name: fashion_mnist"))
+    Run(Path("first")).update_summary(data=summary("first")["data"] | {"checksum": "the whole set's"})
     train("model.weights=first", "data.limit=300", code=1)
     assert "Set data.val_fraction=0." in train.result.err
 

@@ -142,7 +142,10 @@ def test_photos_beyond_the_limit_do_not_count_as_trained_on(train, cli, interrup
     interrupt(2)
     train("data=folder", f"data.path={write_photos('photos')}", "data.limit=12", code=143)
     cli("train", "resume=run")
-    assert "With      12 images from the model's training split" in cli("evaluate", "run", "--data=photos").out
+    assert (
+        "With      12 of 30 training images; 12 images from the model's training split"
+        in cli("evaluate", "run", "--data=photos").out
+    )
     write_photos("given/test")
     write_photos("given/train", first=200)
     assert len(load("model.weights=run", path="given").test) == 40 - 12

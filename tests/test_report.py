@@ -18,7 +18,7 @@ FIGURES += " seconds step_loss"
 def test_scores_against_worked_examples():
     first, _, absent = per_class(confusion := [[8, 2, 0], [4, 1, 0], [0, 0, 0]], list("abc"))
     assert (first.images, first.precision, first.recall, first.f1) == pytest.approx((10, 2 / 3, 0.8, 8 / 11))
-    assert absent.f1 == 0 and balanced_accuracy(confusion) == pytest.approx(0.5)
+    assert absent.f1 is None and balanced_accuracy(confusion) == pytest.approx(0.5)
     assert first.cells() == ["10", "66.7%", "80.0%", "72.7%"] and absent.cells() == ["0", "-", "-", "-"]
     assert interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
@@ -92,3 +92,31 @@ def test_long_names_stay_apart_in_figures(pattern, figure):
     drawn = render(figure, classes=classes, matrix=[[1] * 3] * 3, counts={"training": [1] * 3}, colours=["red"])
     labels = [text.text for text in ElementTree.fromstring(drawn).iterfind(".//{*}text[@text-anchor='end']")]
     assert all(kind in label for kind, label in zip("ABC", labels, strict=True))
+
+
+def test_a_score_is_blank_only_where_it_is_undefined():
+    _, never_said, absent = per_class([[8, 0, 2], [4, 0, 0], [0, 0, 0]], list("abc"))
+    assert never_said.cells() == ["4", "-", "0.0%", "0.0%"] and absent.cells() == ["0", "0.0%", "-", "0.0%"]
+
+
+def test_the_balanced_accuracy_that_chooses_the_weights_is_shown(train):
+    write_photos("photos", ("common",), 50)
+    write_photos("photos", ("rare",), 10, first=100)
+    folder = train("data=folder", "data.path=photos", "data.test_fraction=0", "data.balance=true", "report=true")
+    assert "val balanced" in train.result.out
+    figure = f"{summary(folder)['val']['balanced_accuracy']:.2%}"
+    assert f"Balanced validation accuracy</dt><dd>{figure}" in (folder / "report.html").read_text()
+
+
+def test_class_notices_count_the_images_that_the_run_uses(cli):
+    write_photos("photos", ("common",), 60)
+    write_photos("photos", ("few",), 12, first=100)
+    write_photos("photos", ("rare",), 1, first=200)
+    output = cli("inspect", "data=folder", "data.path=photos", "data.limit=12").out
+    assert "common has 10 training images and few has 2" in output
+    assert all(re.search(f"no {split} images, .*rare", output) for split in ("training", "validation", "test"))
+
+
+def test_a_mark_is_shown_as_it_is(train):
+    train("mark=0.995")
+    assert "over 99.5% on sample: missed" in train.result.out

@@ -176,3 +176,19 @@ def test_evaluate_takes_a_folder_for_the_run_only_of_its_own_model(train, cli):
         assert "no run folder" in cli("evaluate", place, "--data=photos").out
     copy = shutil.copy(mine / "model.safetensors", mine / "copy.safetensors")
     assert cli("evaluate", copy).out == cli("evaluate", mine).out
+
+
+def test_evaluate_counts_a_picture_once_as_its_run_did(train, cli):
+    write_photos("photos/train")
+    write_photos("photos/test", count=4, first=50)
+    for copy in "abc":
+        shutil.copy("photos/test/cat/50.png", f"photos/test/cat/{copy}.png")
+    folder = train("data=folder", "data.path=photos", "data.limit=30")
+    output = cli("evaluate", folder, "--data=photos").out
+    assert f"Loss      {summary(folder)['test']['loss']:.4f}" in output
+    assert "30 of 36 training images; 3 copies left out" in output
+
+
+def test_evaluate_says_that_it_cannot_recognise_public_training_images(train, cli):
+    write_photos("photos", ("Bag",), 2)
+    assert "no check for images from the sample data" in cli("evaluate", train(), "--data=photos").out

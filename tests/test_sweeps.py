@@ -265,6 +265,10 @@ def test_lopsided_classes_are_ranked_on_balanced_accuracy(train, cli):
     assert "val balanced %" in output and "80.00" in output and "Best      runs/fair" in output
     best = next(csv.DictReader(io.StringIO(cli("compare", "runs", "--format=csv").out)))
     assert (best["folder"], float(best["val_balanced_accuracy"])) == ("runs/fair", 0.8)
+    run = Run(train("data=folder", "data.path=photos", f"optimizer.lr={0.7 / 100}", "seed=1", name="again"))
+    run.update_summary(val={"accuracy": 0.7, "balanced_accuracy": 0.6, "loss": 1})
+    best = next(csv.DictReader(io.StringIO(cli("compare", "runs/fair", "again", "--format=csv").out)))
+    assert float(best["val_balanced_deviation"]) == pytest.approx(0.02**0.5, abs=1e-6)
     write_photos("photos", ("rare",), 6, first=200)
     train("data=folder", "data.path=photos", name="runs/grown")
     assert cli("compare", "runs").out.count("optimizer.lr") == 2

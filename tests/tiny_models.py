@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from helpers import noise
 from torch import nn
+
+from classlab.data.split import Dataset, Split
 
 if TYPE_CHECKING:
     from numbers import Real
@@ -32,6 +35,10 @@ def with_a_spare(in_channels, num_classes, pretrained, batch_norm, dropout):
     network = TinyNet(in_channels, num_classes, pretrained, batch_norm, dropout)
     network.spare = nn.Parameter(torch.ones(1))
     return network
+
+
+def data_by_rank():
+    return Dataset(["a", "b"], Split.whole(noise(40, 16, 16, 3, seed=int(os.environ["RANK"])), torch.arange(40) % 2))
 
 
 def spying_schedule(epoch, epochs):

@@ -1,5 +1,6 @@
 """A saved model's logits on labelled images: its run's held-out ones, or any others."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,31 +78,44 @@ def assess_files(predictor: Predictor, location: Path, run: Run | None) -> Asses
 
     lineage = Lineage.of(str(run.folder) if run else None)
     history = History(lineage.files())
-    rows, labels, paths, seen = [], [], [], 0
+    rows, labels, paths, seen, pictures = [], [], [], 0, Counter[tuple[str, str]]()
     with progress("Evaluating", len(photos)) as advance:
         for photo, (_, result) in zip(photos, predictor.look(photo.path for photo in photos), strict=True):
+            advance(1)
             if isinstance(result, Unreadable):
                 photo.problem = str(result)
                 warn(f"Skipped {photo.path}: {result}.")
-            else:
+                continue
+            pixels = digest(result.pixels)
+            pictures[pixels, photo.label] += 1
+            if pictures[pixels, photo.label] == 1:
                 rows.append(result.logits)
                 labels.append(index[photo.label])
                 paths.append(photo.path)
                 if history.runs:
-                    marks = content_digest(photo.path), digest(result.pixels), thumbnail(result.pixels)
+                    marks = content_digest(photo.path), pixels, thumbnail(result.pixels)
                     seen += history.split(Marks(photo.path, *marks)) == "train"
-            advance(1)
     if not rows:
         raise no_images(location, listed)
+    caveats = _model_caveats(predictor, run, lineage)
+    caveats += [f"{seen:,} images from the model's training split"] * bool(seen)
+    caveats += [f"{pictures.total() - len(pictures):,} copies left out"] * (pictures.total() > len(pictures))
+    description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
+    return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats, paths)
+
+
+def _model_caveats(predictor: Predictor, run: Run | None, lineage: Lineage) -> list[str]:
     caveats = ["pretrained weights"] * predictor.model.architecture.pretrained
     caveats += ["test-time augmentation"] * bool(predictor.model.views)
-    caveats += [f"{seen:,} images from the model's training split"] * bool(seen)
+    # A subset of the run's test images has no bearing on other images.
+    caveats += [caveat for caveat in (run.summary().get("caveats", []) if run else []) if "test images" not in caveat]
+    for unlisted in (each for each in lineage.runs if not each.files_path.exists()):
+        caveats.append(f"no check for images from the {unlisted.recipe().data.name} data that it trained on")
     if not lineage.runs:
         caveats.append("no run folder to show what the model trained on")
     elif lineage.untraced:
         caveats.append(f"starting weights whose training images cannot be traced ({lineage.untraced})")
-    description = f"the {SPLIT_TITLES[part]} split of {location}" if part else str(location)
-    return Assessment(torch.stack(rows), torch.tensor(labels), description, caveats, paths)
+    return list(dict.fromkeys(caveats))
 
 
 def _list_photos(location: Path, run: Run | None, classes: list[str]) -> list[Photo]:

@@ -89,6 +89,7 @@ def _check_against_libraries(recipe: Recipe) -> None:
 
     from classlab.models.pretrained import timm_backbone, timm_config
     from classlab.models.store import model_file
+    from classlab.training.stages import parameter_groups
 
     model, data = recipe.model, recipe.data
     if model.weights:
@@ -103,7 +104,9 @@ def _check_against_libraries(recipe: Recipe) -> None:
         raise ClasslabError(f"There is no file or folder {data.path}. Check data.path.")
     if data.path and not data.takes("path"):
         raise ClasslabError(f"data={data.name} does not read data.path. Add data=folder or data=csv.")
+    optimizer = recipe.optimizer
+    groups = parameter_groups(torch.nn.ParameterList([torch.zeros(1, 1)]), optimizer.lr, optimizer)
     try:
-        recipe.optimizer.call([torch.zeros(1, requires_grad=True)], lr=recipe.optimizer.lr)
+        optimizer.call(groups, lr=optimizer.lr, weight_decay=optimizer.weight_decay, fused=False, bf16=False)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ClasslabError(f"The optimizer's settings are not valid: {first_line(error)}.") from None

@@ -24,6 +24,7 @@ def describe(
         f"bias rates x{recipe.optimizer.bias_lr_scale:g}": recipe.optimizer.bias_lr_scale != 1,
         f"images grow from {trainer.start_scale:.0%}": trainer.start_scale < 1,
         f"epochs take {trainer.focus:.0%} of the images, hard ones more often": trainer.focus < 1,
+        "loss weighted by class": recipe.data.balance,
         "averaged weights": trainer.average,
         "fixed first layer": recipe.model.whiten,
         f"frozen: {' '.join(recipe.strategy.freeze)}": recipe.strategy.freeze,

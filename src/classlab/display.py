@@ -14,6 +14,7 @@ EPOCH_COLUMNS = {
     "train_accuracy": ("train acc", ".2%"),
     "val_loss": ("val loss", ".4f"),
     "val_accuracy": ("val acc", ".2%"),
+    "val_balanced_accuracy": ("val balanced", ".2%"),
     "test_accuracy": ("test acc", ".2%"),
     "seconds": ("seconds", ".1f"),
 }
@@ -45,8 +46,9 @@ def show_plan(summary: dict[str, Any], run: Run) -> None:
     console.print()
 
 
-def show_epoch(row: Row, with_header: bool) -> None:
-    columns = [(title, format(row[key], spec)) for key, (title, spec) in EPOCH_COLUMNS.items() if key in row]
+def show_epoch(row: Row, with_header: bool, balanced: bool) -> None:
+    shown = row.keys() if balanced else row.keys() - {"val_balanced_accuracy"}
+    columns = [(title, format(row[key], spec)) for key, (title, spec) in EPOCH_COLUMNS.items() if key in shown]
     if with_header:
         console.print("  ".join(title for title, _ in columns), style="bold")
     console.print("  ".join(cell.rjust(len(title)) for title, cell in columns))
@@ -66,7 +68,7 @@ def show_result(summary: dict[str, Any]) -> None:
         say("Without", f"test-time augmentation: {plain['accuracy']:.2%}")
     if summary["mark"] is not None and summary["test"]:
         passed = summary["test"]["accuracy"] > summary["mark"]
-        mark = f"over {summary['mark']:.0%} on {summary['data']['name']}"
+        mark = f"over {100 * summary['mark']:g}% on {summary['data']['name']}"
         say("Mark", f"{mark}: {'passed' if passed else 'missed'}", "" if passed else "red")
     seconds = summary["seconds"]
     say("Time", f"{seconds['total']:.1f} s, of which {seconds['train']:.1f} s in training steps")

@@ -12,6 +12,7 @@ import torch
 
 from classlab.cores import usable_cores
 from classlab.errors import ClasslabError
+from classlab.seeds import generators_restored
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -48,7 +49,7 @@ class Hardware:
     def apart_from_caller(self) -> Iterator[None]:
         """A calling program's modes stay out. Our seeds stay in, or its random search would repeat one trial."""
         with (
-            torch.random.fork_rng([self.device] if self.device.type != "cpu" else []),
+            generators_restored(self.device),
             torch.inference_mode(False),
             torch.enable_grad(),
             Hardware(self.device).autocast(),

@@ -20,7 +20,7 @@ from classlab.files import write_json
 from classlab.hardware import Hardware, default_threads, threads
 from classlab.models.build import STATISTICS_IMAGES, build_classifier, stored_size
 from classlab.models.classifier import Classifier, is_unsure
-from classlab.models.store import load_model, save_model
+from classlab.models.store import load_model, require_faithful, save_model
 from classlab.provenance import Launch, git_commit, versions
 from classlab.recipe import Recipe
 from classlab.report.exhibits import prediction_galleries, setup_exhibits
@@ -83,9 +83,10 @@ class Job:
             self._begin()
             begun = self.run if self.run.checkpoint_path.exists() else None
             data = load_data(self.recipe, stored_size(self.recipe), begun)
+            self._require_same_data(data)
             model = build_classifier(self.recipe, data, begun=bool(begun)).to(self.hardware.device)
             self._fit(model, data)
-            self._conclude(data)
+            self._conclude(model, data)
         except Interrupted as interruption:
             self._abandon("interrupted", None, 128 + interruption.number)
             console.print(f"\nInterrupted. Continue with:\n{self._continuation()}")
@@ -129,6 +130,13 @@ class Job:
             # A run that failed before its first checkpoint starts afresh, perhaps with another recipe.
             afresh = earlier.get("status") == "failed" and not self.run.checkpoint_path.exists()
             self._record(**first | ({} if afresh else earlier) | {"status": "running", "error": None})
+
+    def _require_same_data(self, data: Dataset) -> None:
+        mine = data.classes, data.fingerprints()
+        if any(self.team.any(mine != self.team.leaders(mine))):
+            raise ClasslabError(
+                "The processes read different images or splits. Give them the same files, and seed any random split."
+            )
 
     def _fit(self, model: Classifier, data: Dataset) -> None:
         origin = {
@@ -175,11 +183,13 @@ class Job:
         size = sum(parameter.detach().cpu().double().abs().sum().item() for parameter in model.parameters())
         return f"{size:.6g}" if self.recipe.model.starts_trained else "random"
 
-    def _conclude(self, data: Dataset) -> None:
+    def _conclude(self, trained: Classifier, data: Dataset) -> None:
         """Score the model as a user will get it: read back from its file."""
         self.team.leaders(None)  # waits until the file is there
         model = load_model(self.run.model_path, trusted_target=self.recipe.model.target).to(self.hardware.device)
         name, images = list(data.splits.items())[-1]  # test, or else the nearest thing to it
+        if self.team.leads and not self.recipe.model.target.startswith("classlab."):
+            require_faithful(trained, model, next(images.batches(4)).to(self.hardware.device))
         views, model.views = model.views, ()
         if all(stage.on_features for stage in plan_stages(self.recipe)):
             exact = replace(self.hardware, precision="fp32")
@@ -235,7 +245,7 @@ class Job:
             self._record(epochs_done=state.epoch)
 
     def _epoch(self, rows: list[Row]) -> None:
-        display.show_epoch(rows[-1], with_header=not self._epochs_shown)
+        display.show_epoch(rows[-1], with_header=not self._epochs_shown, balanced=self.recipe.data.balance)
         self._epochs_shown += 1
         self.tracker.log_rows(rows)
 

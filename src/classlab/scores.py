@@ -14,21 +14,27 @@ LOPSIDED = 5  # from this ratio of the largest class to the smallest, plain accu
 class ClassScore:
     name: str
     images: int
-    precision: float
-    recall: float
-    f1: float
+    precision: float | None  # each is None where it would be 0 of 0
+    recall: float | None
+    f1: float | None
 
     def cells(self) -> list[str]:
-        """For a table. A class with no images has no score, which is not a score of 0."""
-        shares = (f"{share:.1%}" if self.images else "-" for share in (self.precision, self.recall, self.f1))
+        """For a table."""
+        shares = ("-" if share is None else f"{share:.1%}" for share in (self.precision, self.recall, self.f1))
         return [f"{self.images:,}", *shares]
 
 
 def per_class(confusion: ArrayLike, classes: list[str]) -> list[ClassScore]:
     matrix = np.asarray(confusion)
-    right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
-    columns = (true, right / predicted.clip(1), right / true.clip(1), 2 * right / (true + predicted).clip(1))
-    return [ClassScore(*row) for row in zip(classes, *(column.tolist() for column in columns), strict=True)]
+    rows = zip(classes, matrix.diagonal().tolist(), matrix.sum(1).tolist(), matrix.sum(0).tolist(), strict=True)
+    return [
+        ClassScore(name, true, _share(right, said), _share(right, true), _share(2 * right, true + said))
+        for name, right, true, said in rows
+    ]
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
 
 
 def balanced_accuracy(confusion: ArrayLike) -> float:

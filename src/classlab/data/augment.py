@@ -78,8 +78,8 @@ def resized_crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:
 
 
 def greyscale(images: Tensor) -> Tensor:
-    if images.shape[-1] == 1:
-        return images.float()
+    if images.shape[-1] != 3:
+        return images.float().mean(-1, keepdim=True)
     red, green, blue = images.split(1, dim=-1)
     return 0.2989 * red + 0.587 * green + 0.114 * blue
 

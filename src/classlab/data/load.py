@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from classlab.data.decode import Shape
+from classlab.data.notices import class_notices
 from classlab.data.photos.history import History, Past
 from classlab.data.split import VAL_FRACTION, Dataset, Split
 from classlab.errors import ClasslabError
 from classlab.lineage import Lineage
 from classlab.recipe import Data, Recipe
 from classlab.run import FileRecord, Run
+from classlab.seeds import same_draws
 
 DRAW = ("limit", "val_fraction", "val_from")  # the settings that choose the validation images
 
@@ -20,14 +22,17 @@ def load_data(recipe: Recipe, size: int | None = None, begun: Run | None = None,
     With `shape`, which its model takes, photos that are not in its record are ignored.
     """
     config, lineage = recipe.data, Lineage.of(None if shape else recipe.model.weights)
-    data: Dataset = config.call(
-        name=config.name,
-        root=config.root,
-        path=config.path,
-        size=config.image_size or size or recipe.model.max_size,
-        val_fraction=config.val_fraction,
-        past=Past(History(lineage.files()), begun.files() if begun else [], shape),
-    )
+    with same_draws():  # a source may split at random
+        data = config.call(
+            name=config.name,
+            root=config.root,
+            path=config.path,
+            size=config.image_size or size or recipe.model.max_size,
+            val_fraction=config.val_fraction,
+            past=Past(History(lineage.files()), begun.files() if begun else [], shape),
+        )
+    if not isinstance(data, Dataset):
+        raise ClasslabError(f"{config.target} returns a {type(data).__name__}. Return a classlab.data.split.Dataset.")
     if data.flaw and not begun:
         raise ClasslabError(data.flaw)
     if len(data.classes) < 2:
@@ -51,7 +56,8 @@ def load_data(recipe: Recipe, size: int | None = None, begun: Run | None = None,
         subsets.append(f"{len(test):,} of {test_images:,} test images")
     if test and any(_validated_on_test(data, ancestor, config) for ancestor in lineage.runs):
         subsets.append("test images that the starting weights were validated on")
-    data = replace(data, test=test, subsets=subsets, notices=notices)
+    data = replace(data, test=test, subsets=subsets)
+    data = replace(data, notices=[*notices, *class_notices(data)])
     if recipe.trainer.dry_run:
         one_batch: dict[str, Any] = {name: split.limited(config.batch_size) for name, split in data.splits.items()}
         data = replace(data, **one_batch, subsets=["dry run: one batch"])

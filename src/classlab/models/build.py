@@ -16,14 +16,15 @@ from classlab.errors import ClasslabError, first_line
 from classlab.models.classifier import Classifier, Preprocessing, build_network
 from classlab.models.foreign import Loaded, load_foreign
 from classlab.models.store import StoredModel, is_ours, load_weights, model_file, read_model
+from classlab.models.suitability import require_trainable
 from classlab.models.whitening import whiten
 from classlab.recipe import Recipe
+from classlab.seeds import seed_generators
 from classlab.terminal import warn
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 STATISTICS_IMAGES = 5000  # enough for a mean and deviation to two or three digits
 WHITENING_PIXELS = 2**20
-UNEQUAL_ROWS = 1.2  # as a ratio of norms; averaging the weights leaves equal ones a little apart
 
 
 def stored_size(recipe: Recipe) -> int:
@@ -49,7 +50,7 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
     if channels < data.train.store.shape[-1]:
         raise ClasslabError(f"{file} takes grey images, and these have colour. Choose other model.weights.")
 
-    torch.default_generator.manual_seed(recipe.seed)
+    seed_generators(recipe.seed)
     with _fitting(file, recipe):
         pretrained = config.pretrained and not file
         network = build_network(config, channels, size, len(data.classes), pretrained, foreign)
@@ -68,9 +69,10 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
         if model.flaw and not (begun or earlier):  # weights that exist must keep their network
             raise ClasslabError(f"{config.name} {model.flaw}")
         if config.starts_trained:  # a random head would send noise into the trained layers
-            for parameter in model.head.parameters():
-                nn.init.zeros_(parameter)
-        elif config.whiten:
+            for name, parameter in model.head.named_parameters():
+                if name in ("weight", "bias"):  # a parametrized weight may be divided by its norm
+                    nn.init.zeros_(parameter)
+        elif config.whiten and not begun:
             sample = data.train.limited(max(WHITENING_PIXELS // size**2, 1))
             whiten(model, sample.inputs(torch.arange(len(sample))))
         if earlier:
@@ -79,11 +81,8 @@ def build_classifier(recipe: Recipe, data: Dataset, begun: bool = False) -> Clas
             _warn_of_changes(earlier, model)
         elif file and not loads_itself:
             load_foreign(file, partial(_load, network, names, begun))
-    rescales = all(recipe.optimizer.arguments.get(name) for name in ("relative", "equal_rows"))
-    if rescales and config.starts_trained and not begun:
-        _require_equal_rows(model, recipe)
-    if recipe.trainer.start_scale < 1:
-        _require_any_size(model, round(size * recipe.trainer.start_scale))
+    if not begun:
+        require_trainable(model, recipe)
     return model
 
 
@@ -108,29 +107,6 @@ def _warn_of_changes(earlier: StoredModel, model: Classifier) -> None:
     )
     if changed := [f"{key}={value}" for key, value in before.items() if now.get(key) != value]:
         warn(f"The starting weights were trained with other settings. To keep them, add: {' '.join(changed)}")
-
-
-def _require_equal_rows(model: Classifier, recipe: Recipe) -> None:
-    """Where BatchNorm follows the batches, it may make up for the change. So then this only warns."""
-    fixed = model.whitening_layer()
-    weights = [weight for weight in model.backbone.parameters() if not (fixed and weight is fixed.weight)]
-    norms = [weight.detach().flatten(1).norm(dim=1) for weight in weights if weight.ndim > 1]
-    if any(rows.max() > UNEQUAL_ROWS * rows.min() for rows in norms):
-        problem = f"optimizer.equal_rows rescales the trained filters of {recipe.model.name}. Set it to false."
-        if recipe.model.pretrained or recipe.strategy.freeze_statistics:
-            raise ClasslabError(problem)
-        warn(problem)
-
-
-@torch.no_grad()
-def _require_any_size(model: Classifier, smallest: int) -> None:
-    try:
-        model.head(model.backbone(torch.zeros(2, len(model.preprocessing.mean), smallest, smallest)))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise ClasslabError(
-            f"{model.architecture.name} cannot start with {smallest} px images ({first_line(error)}). "
-            "Raise trainer.start_scale; a network of fixed size needs 1."
-        ) from error
 
 
 def _views(recipe: Recipe, side: int) -> tuple[tuple[bool, int], ...]:

@@ -34,14 +34,21 @@ def take_head(network: nn.Module, run: Callable[[], Tensor], architecture: Model
     if result.min() >= 0 and torch.allclose(result.sum(1), torch.ones(())):
         flaw = "ends in a softmax, which the loss would apply again. Remove it."
     last = next((name for name, (output, _) in outputs.items() if output is result), None)
-    if last and not hasattr(network, "reset_classifier"):  # timm has removed its own head
+    if last and not hasattr(network, "reset_classifier") and not _is_shared(network, last):  # timm removes its own
         if not torch.equal(*outputs[last]):
             flaw = f"changes the output of its last linear layer ({last}) in place. Use inplace=False there."
         head = network.get_submodule(last)
-        network.set_submodule(last, nn.Identity())
+        network.set_submodule(last, gap := nn.Identity())
+        gap.in_features, gap.out_features = head.in_features, head.out_features  # which the network may read
         if result.shape[1] == classes:
             return Ending(head, flaw)
         result = run()
     elif architecture.takes("num_classes") and result.shape[1] == classes:  # logits, from some other kind of layer
         return Ending(nn.Identity(), flaw)
     return Ending(nn.Linear(result.shape[1], classes), flaw)
+
+
+def _is_shared(network: nn.Module, layer: str) -> bool:
+    """Whether its weights have a second name, so that it cannot be taken out."""
+    own = set(network.get_submodule(layer).parameters())
+    return sum(weight in own for _, weight in network.named_parameters(remove_duplicate=False)) > len(own)

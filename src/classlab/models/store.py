@@ -16,9 +16,11 @@ from classlab.files import atomic_file
 from classlab.models.classifier import Classifier, Preprocessing, build_network
 from classlab.recipe import Model
 from classlab.run import FORMAT, Run, check_format
+from classlab.seeds import generators_restored, same_draws
 from classlab.trust import require_trusted
 
 Weights = dict[str, torch.Tensor]
+FAITHFUL = 0.01  # of the outputs' norm; well above a GPU's rounding
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,25 @@ def load_model(location: str | Path, config_dirs: Sequence[Path] = (), trusted_t
     if stored.architecture.target != trusted_target:
         require_trusted("model", stored.architecture, config_dirs)
     shape = len(stored.preprocessing.mean), stored.preprocessing.size, len(stored.classes)
-    with _readable(path), torch.random.fork_rng([]):  # building draws numbers that a calling program may count on
+    with _readable(path), generators_restored():  # building draws numbers that a calling program may count on
         network = build_network(stored.architecture, *shape, pretrained=False)
         model = Classifier(stored.architecture, network, stored.preprocessing, stored.classes)
         load_weights(model, stored.weights)
     return model.eval()
+
+
+@torch.no_grad()
+def require_faithful(trained: Classifier, reloaded: Classifier, images: torch.Tensor) -> None:
+    """A network may keep values outside its state dict, which building it again does not bring back."""
+    outputs = []
+    for model in (trained, reloaded):
+        with same_draws(images.device):
+            outputs.append(model.eval().head(model.features(images)))
+    if torch.dist(*outputs) > FAITHFUL * outputs[0].norm():
+        raise ClasslabError(
+            f"Read back from its file, {trained.architecture.name} gives other outputs than it did in training. "
+            "Keep its random or learnt values in parameters or persistent buffers, and then resume this run."
+        )
 
 
 def load_weights(module: torch.nn.Module, weights: Weights, strict: bool = True) -> tuple[list[str], list[str]]:

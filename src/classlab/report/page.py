@@ -14,6 +14,7 @@ from classlab.run import GALLERIES, Row, Run
 from classlab.scores import interval, per_class
 
 CONFUSED_PAIRS = 8
+VISIBLE = 0.01  # as a gap between two curves of accuracy
 
 
 def write_report(run: Run) -> Path:
@@ -67,6 +68,8 @@ def _charts(rows: list[Row], epochs: list[Row], exhibits: dict[str, Any]) -> dic
     accuracy, loss = (
         by_epoch({title: f"{name}_{key}" for name, title in SPLIT_TITLES.items()}) for key in ("accuracy", "loss")
     )
+    if any(abs(row.get("val_accuracy", 0) - row.get("val_balanced_accuracy", 0)) > VISIBLE for row in epochs):
+        accuracy |= by_epoch({"validation, balanced": "val_balanced_accuracy"})
     steps = [(row["step"], row["loss"]) for row in rows if "loss" in row]
     # With their heights, because a backbone's curve may be too low to tell from zero.
     rates = {

@@ -56,7 +56,7 @@ def as_csv(comparison: Comparison) -> str:
     """One table of plain numbers; accuracies are fractions."""
     keys = dict.fromkeys(key for ranking in comparison.rankings for key in ranking.entries[0].settings)
     numbers = [f"{split}_{name}" for split in SCORES for name in ("accuracy", "deviation")]
-    balanced = [f"{split}_balanced_accuracy" for split in SCORES]
+    balanced = [f"{split}_balanced_{name}" for name in ("accuracy", "deviation") for split in SCORES]
     rows = [["data", "rank", *keys, "n", *numbers, "seconds", "failed", "with", *balanced, "folder"]]
     for ranking in comparison.rankings:
         for place, entry in enumerate(ranking.entries):
@@ -64,7 +64,8 @@ def as_csv(comparison: Comparison) -> str:
             row = [ranking.title, ranking.rank(place), *(entry.settings.get(key, "") for key in keys)]
             row += [str(len(entry.finished)), *(_number(value, ".6f") for value in scores)]
             row += [*_costs(entry), entry.caveats]
-            row += [_number(entry.mean(split, "balanced_accuracy"), ".6f") for split in SCORES]
+            for figure in (entry.mean, entry.deviation):
+                row += [_number(figure(split, "balanced_accuracy"), ".6f") for split in SCORES]
             rows.append([*row, entry.best_folder(ranking.measure)])
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(for_spreadsheet, row) for row in rows)
     return text.getvalue()

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from classlab.errors import ClasslabError, first_line
 from classlab.files import atomic_file
@@ -50,7 +52,8 @@ class State:
 
     def save(self, path: Path) -> None:
         buffer = io.BytesIO()  # torch's own writer hides why a write failed
-        torch.save({"format": FORMAT, **vars(self)}, buffer)
+        optimizer = tree_map_only(np.generic, np.generic.item, self.optimizer)  # `load` takes no NumPy numbers
+        torch.save({"format": FORMAT, **vars(self), "optimizer": optimizer}, buffer)
         with atomic_file(path) as file:
             file.write(buffer.getbuffer())
 

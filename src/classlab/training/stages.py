@@ -9,7 +9,7 @@ from torch import nn
 
 from classlab.errors import ClasslabError, did_you_mean
 from classlab.models.classifier import Classifier
-from classlab.recipe import Recipe
+from classlab.recipe import Optimizer, Recipe
 
 
 @dataclass(frozen=True)
@@ -87,20 +87,29 @@ def training_size(recipe: Recipe, size: int, progress: float) -> int:
 def build_optimizer(model: Classifier, stage: Stage, recipe: Recipe, precision: str) -> torch.optim.Optimizer:
     """An optimizer for the parameters that want gradients. Each group keeps its `peak_lr`."""
     config = recipe.optimizer
-    groups: list[dict[str, Any]] = []
-    for part, lr in ((model.head, stage.head_lr), (model.backbone, stage.backbone_lr)):
-        for matrices in (True, False):
-            chosen = [p for p in part.parameters() if p.requires_grad and (p.ndim > 1) == matrices]
-            if chosen and lr:
-                groups.append(
-                    {
-                        "params": chosen,
-                        "peak_lr": lr if matrices else lr * config.bias_lr_scale,
-                        "weight_decay": config.weight_decay if matrices or config.decay_biases else 0.0,
-                        "hidden_matrices": matrices and part is model.backbone,
-                    }
-                )
+    groups = parameter_groups(model.head, stage.head_lr, config)
+    if stage.backbone_lr:
+        groups += parameter_groups(model.backbone, stage.backbone_lr, config, hidden=True)
     if not groups:
         raise ClasslabError(f"{recipe.model.name} has no linear head to train alone. Use strategy=full.")
     # fp16 may skip the first step, which would leave fused SGD's momentum uninitialised.
-    return config.call(groups, lr=config.lr, fused=precision != "fp16", bf16=precision == "bf16")
+    fused = precision != "fp16" and not config.arguments.get("foreach")
+    optimizer = config.call(
+        groups, lr=config.lr, weight_decay=config.weight_decay, fused=fused, bf16=precision == "bf16"
+    )
+    for group in optimizer.param_groups:  # only now, since a user's optimizer may change the groups or their rates
+        group["peak_lr"] = float(group["lr"])
+    return optimizer
+
+
+def parameter_groups(part: nn.Module, lr: float, config: Optimizer, hidden: bool = False) -> list[dict[str, Any]]:
+    return [
+        {
+            "params": chosen,
+            "lr": lr if matrices else lr * config.bias_lr_scale,
+            "weight_decay": config.weight_decay if matrices or config.decay_biases else 0.0,
+            "hidden_matrices": matrices and hidden,
+        }
+        for matrices in (True, False)
+        if (chosen := [p for p in part.parameters() if p.requires_grad and (p.ndim > 1) == matrices])
+    ]

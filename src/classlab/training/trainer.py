@@ -16,6 +16,7 @@ from classlab.models.classifier import Classifier
 from classlab.models.store import Weights, load_weights
 from classlab.recipe import Recipe
 from classlab.run import Row
+from classlab.seeds import seed_generators
 from classlab.signals import Interrupted, Stop
 from classlab.terminal import progress
 from classlab.training.average import Average
@@ -171,7 +172,7 @@ class Trainer:
         weights = self._snapshot(stage)
         if not state.best or self._merit(row) > self._merit(state.epoch_rows()[state.best_epoch - 1]):
             with self.average.applied():
-                state.best, state.best_epoch = self._snapshot(stage) if self.average.live else weights, row["epoch"]
+                state.best, state.best_epoch = self._snapshot(stage) if self.average.weights else weights, row["epoch"]
         state.rows += rows
         self.sampler.end_epoch(state.epoch)
         state.epoch, state.losses, state.correct, state.seconds = state.epoch + 1, [], 0, 0.0
@@ -216,9 +217,7 @@ class Trainer:
 
     def _seed_dropout(self, step: int) -> None:
         seed = hash((self.recipe.seed, self.state.epoch, step, self.team.rank)) % 2**63  # stable for integers
-        torch.default_generator.manual_seed(seed)
-        if self.hardware.device.type != "cpu":
-            torch.get_device_module(self.hardware.device).manual_seed(seed)
+        seed_generators(seed, self.hardware.device)
 
     def _class_weights(self) -> Tensor | None:
         if not self.recipe.data.balance:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from classlab.data.cache import read_only_tensor
+from classlab.data.notices import some
 from classlab.data.photos.copies import drop_identical, drop_leaks
 from classlab.data.photos.history import STRICT, Marks, Past, was_lenient
 from classlab.data.photos.listing import Photo, list_folder, no_images
@@ -15,10 +16,8 @@ from classlab.data.split import VAL_FRACTION, Dataset, Split, digest
 from classlab.errors import ClasslabError
 from classlab.recipe import Share
 from classlab.run import FileRecord
-from classlab.scores import is_lopsided
 
 TEST_FRACTION = 0.15
-TINY_CLASS, NAMED = 10, 5
 
 
 def folder(
@@ -93,7 +92,7 @@ def _dataset(
     }
     listing = {} if was_lenient(past.own) else STRICT
     files = [_record(photo, store) | listing for photo in photos]
-    notices = _file_notices(photos, location) + _class_notices(usable())
+    notices = _file_notices(photos, location) + _spelling_notices(classes)
     if kept := sum(photo.split == inherited.get(photo.content) for photo in usable()):
         notices.append(f"{kept:,} files keep the split that they had for model.weights, whatever the fractions.")
     val, test, paths = splits["val"] or None, splits["test"] or None, {photo.row: photo.path for photo in usable()}
@@ -148,24 +147,13 @@ def _file_notices(photos: list[Photo], location: Path) -> list[str]:
         if photo.problem:
             kind = next(filter(photo.problem.startswith, titles))
             kinds[kind].append(f"{photo.path} ({photo.problem})".replace(base, ""))
-    return [f"{titles[kind]} left out, {len(found)} of {len(photos)}: {_some(found)}" for kind, found in kinds.items()]
+    return [
+        f"{titles[kind]} left out, {len(found)} of {len(photos)}: {some(found, ' (see files.json)')}"
+        for kind, found in kinds.items()
+    ]
 
 
-def _class_notices(photos: list[Photo]) -> list[str]:
-    counts = Counter(photo.label for photo in photos if photo.split == "train").most_common()
-    notices = []
-    if tiny := [f"{name} ({count})" for name, count in counts if count < TINY_CLASS]:
-        notices.append(f"Tiny classes, with under {TINY_CLASS} training images: {_some(tiny)}")
-    if is_lopsided(count for _, count in counts):
-        notices.append(
-            f"Lopsided classes: {counts[0][0]} has {counts[0][1]} training images and {counts[-1][0]} has "
-            f"{counts[-1][1]}. Go by balanced accuracy; data.balance=true makes every class count the same."
-        )
-    spellings = Counter(name.casefold() for name, _ in counts)
-    if alike := sorted(name for name, _ in counts if spellings[name.casefold()] > 1):
-        notices.append(f"Classes that differ only in letter case: {_some(alike)}")
-    return notices
-
-
-def _some(items: list[str]) -> str:
-    return "; ".join(items[:NAMED]) + (f"; and {len(items) - NAMED} more (see files.json)." if items[NAMED:] else ".")
+def _spelling_notices(classes: list[str]) -> list[str]:
+    spellings = Counter(name.casefold() for name in classes)
+    alike = [name for name in classes if spellings[name.casefold()] > 1]
+    return [f"Classes that differ only in letter case: {some(alike)}"] if alike else []
