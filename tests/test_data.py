@@ -342,6 +342,7 @@ def test_a_stored_run_keeps_its_validation_images_whether_or_not_it_parted_copie
     with pytest.MonkeyPatch.context() as patch:
         if parted:
             patch.setattr(Split, "_first_copies", lambda self: list(range(len(self))))
+            patch.setattr("classlab.job.SPLIT_RULES", None)
         interrupt(3)
         folder = train("data=cifar10", "data.limit=null", code=143)
     counts = summary(folder)["counts"]

@@ -3,6 +3,7 @@
 import random
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, assert_same_run, epoch_rows, noise, summary, weights, write_photos
+from helpers import ROOT, SMALL, assert_same_run, epoch_rows, noise, summary, weights, write_photos
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -193,7 +194,14 @@ def test_arrays_may_have_reversed_axes():
 
 
 def randomly_split():
-    order = torch.randperm(60)[np.random.permutation(60)][random.sample(range(60), 60)].numpy()
+    return in_order(torch.randperm(60)[np.random.permutation(60)][random.sample(range(60), 60)].numpy())
+
+
+def by_torch():
+    return in_order(torch.randperm(60).numpy())
+
+
+def in_order(order):
     images, labels = noise(60, 16, 16, 3)[order], order % 2
     return Dataset(["a", "b"], Split.whole(images[:40], labels[:40]), test=Split.whole(images[40:], labels[40:]))
 
@@ -202,6 +210,30 @@ def test_a_random_split_is_the_same_in_every_run(train, cli, own):
     one, other = (train(*own(randomly_split, "data"), f"seed={seed}", name=str(seed)) for seed in (1, 2))
     assert summary(one)["data"]["fingerprints"] == summary(other)["data"]["fingerprints"]
     assert f"{summary(one)['test']['loss']:.4f}" in cli("evaluate", one, "--config-dir=mine").out
+
+
+def test_a_source_whose_module_seeds_itself_keeps_its_splits_in_new_and_stored_runs():
+    Path("seeding.py").write_text(
+        "import torch, test_extending\nsource = test_extending.by_torch\ntorch.manual_seed(42)\n"
+    )
+    Path("mine/data").mkdir(parents=True)
+    Path("mine/data/own.yaml").write_text("_target_: seeding.source")
+    program = """
+import contextlib, sys
+import classlab.job
+from classlab.cli.main import main
+if sys.argv[1] == "stored":
+    classlab.job.SPLIT_RULES, classlab.data.load.same_draws = None, contextlib.nullcontext
+main(sys.argv[2:])
+"""
+    for release in ("stored", "new"):
+        training = [release, "train", *SMALL, "data=own", f"hydra.run.dir={release}"]
+        for arguments in (training, ["new", "evaluate", release]):
+            output = subprocess.check_output(
+                [sys.executable, "-c", program, *arguments, "--config-dir=mine"], text=True
+            )
+        assert f"{summary(release)['test']['loss']:.4f}" in output
+    assert summary("stored")["data"]["fingerprints"] != summary("new")["data"]["fingerprints"]
 
 
 class Noisy(nn.Module):

@@ -12,7 +12,7 @@ import torch
 
 from classlab import display
 from classlab.crowding import giving_way
-from classlab.data.load import load_data
+from classlab.data.load import SPLIT_RULES, load_data
 from classlab.data.split import Dataset, Split, digest
 from classlab.description import describe
 from classlab.errors import ClasslabError, explain
@@ -129,7 +129,8 @@ class Job:
             earlier = self._earlier
             # A run that failed before its first checkpoint starts afresh, perhaps with another recipe.
             afresh = earlier.get("status") == "failed" and not self.run.checkpoint_path.exists()
-            self._record(**first | ({} if afresh else earlier) | {"status": "running", "error": None})
+            rules = {} if self.run.checkpoint_path.exists() else {"split_rules": SPLIT_RULES}
+            self._record(**first | ({} if afresh else earlier) | rules | {"status": "running", "error": None})
 
     def _require_same_data(self, data: Dataset) -> None:
         mine = data.classes, data.fingerprints()

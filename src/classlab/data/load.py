@@ -1,5 +1,6 @@
 """From a recipe to the training, validation and test images that a run uses."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from classlab.recipe import Data, Recipe
 from classlab.run import FileRecord, Run
 from classlab.seeds import same_draws
 
+SPLIT_RULES = 2  # a stored run that records none left its source unseeded and could part copies
 DRAW = ("limit", "val_fraction", "val_from")  # the settings that choose the validation images
 
 
@@ -22,7 +24,9 @@ def load_data(recipe: Recipe, size: int | None = None, begun: Run | None = None,
     With `shape`, which its model takes, photos that are not in its record are ignored.
     """
     config, lineage = recipe.data, Lineage.of(None if shape else recipe.model.weights)
-    with same_draws():  # a source may split at random
+    is_current = not begun or begun.summary().get("split_rules") == SPLIT_RULES
+    config.function()  # imported first, since a module may seed the generators itself
+    with same_draws() if is_current else nullcontext():  # a source may split at random
         data = config.call(
             name=config.name,
             root=config.root,
@@ -45,7 +49,7 @@ def load_data(recipe: Recipe, size: int | None = None, begun: Run | None = None,
         notices.append(
             f"The data's {len(data.val):,} validation images are not used. To use them, set data.val_fraction=null."
         )
-    data = _with_validation(replace(data, train=train), config, begun)
+    data = _with_validation(replace(data, train=train), config, copies_together=is_current)
     if lineage.untraced and (data.val or data.test):
         notices.append(f"{lineage.untraced} has no run folder. Make sure that it never trained on the held-out images.")
     if data.val and not data.files and data.val.store is data.train.store and not begun:
@@ -107,7 +111,7 @@ def _is_same_data(before: Data, summary: dict[str, Any], config: Data, data: Dat
     return bool(same_origin) or (before.name == config.name and summary.get("classes") == data.classes)
 
 
-def _with_validation(data: Dataset, config: Data, begun: Run | None) -> Dataset:
+def _with_validation(data: Dataset, config: Data, copies_together: bool) -> Dataset:
     if config.val_from == "test" and (data.val or config.takes("val_fraction")):
         raise ClasslabError(f"{config.name} draws its own validation split. Leave data.val_from out.")
     if config.val_fraction == 0:
@@ -122,11 +126,7 @@ def _with_validation(data: Dataset, config: Data, begun: Run | None) -> Dataset:
     if source is None:
         raise ClasslabError(f"{config.name} has no test split to validate on. Set data.val_from=train.")
     count = max(1, round(len(source) * (config.val_fraction or VAL_FRACTION)))
-    val, rest = source.divide(count)
-    recorded = begun.summary().get("data", {}).get("fingerprints", {}) if begun else {}
-    # A stored run may have parted copies, and keeps its split.
-    if config.val_from == "train" and val.fingerprint != recorded.get("val"):
-        val, rest = source.divide(count, copies_together=True)
+    val, rest = source.divide(count, copies_together and config.val_from == "train")
     if not rest:
         raise ClasslabError("Validation leaves no other images. Lower data.val_fraction, or raise data.limit.")
     if not val:

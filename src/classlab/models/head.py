@@ -1,5 +1,6 @@
 """What a network ends in, which only running it shows."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -49,6 +50,6 @@ def take_head(network: nn.Module, run: Callable[[], Tensor], architecture: Model
 
 
 def _is_shared(network: nn.Module, layer: str) -> bool:
-    """Whether its weights have a second name, so that it cannot be taken out."""
-    own = set(network.get_submodule(layer).parameters())
-    return sum(weight in own for _, weight in network.named_parameters(remove_duplicate=False)) > len(own)
+    """Whether all its weights have a second name, so that it cannot be taken out."""
+    names = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
+    return all(names[weight] > 1 for weight in network.get_submodule(layer).parameters())
