@@ -107,6 +107,6 @@ def _check_against_libraries(recipe: Recipe) -> None:
     optimizer = recipe.optimizer
     groups = parameter_groups(torch.nn.ParameterList([torch.zeros(1, 1)]), optimizer.lr, optimizer)
     try:
-        optimizer.call(groups, lr=optimizer.lr, weight_decay=optimizer.weight_decay, fused=False, bf16=False)
+        optimizer.build(groups)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ClasslabError(f"The optimizer's settings are not valid: {first_line(error)}.") from None

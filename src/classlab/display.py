@@ -68,10 +68,14 @@ def show_result(summary: dict[str, Any]) -> None:
         say("Without", f"test-time augmentation: {plain['accuracy']:.2%}")
     if summary["mark"] is not None and summary["test"]:
         passed = summary["test"]["accuracy"] > summary["mark"]
-        mark = f"over {100 * summary['mark']:g}% on {summary['data']['name']}"
+        mark = f"over {mark_text(summary['mark'])} on {summary['data']['name']}"
         say("Mark", f"{mark}: {'passed' if passed else 'missed'}", "" if passed else "red")
     seconds = summary["seconds"]
     say("Time", f"{seconds['total']:.1f} s, of which {seconds['train']:.1f} s in training steps")
+
+
+def mark_text(mark: float) -> str:
+    return f"{100 * mark:g}%"
 
 
 def accuracy_text(scores: dict[str, float], images: int) -> str:

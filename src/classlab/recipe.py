@@ -140,6 +140,9 @@ class Optimizer(Component):
     decay_biases: bool
     bias_lr_scale: Positive
 
+    def build(self, groups: list[dict[str, Any]], fused: bool = False, bf16: bool = False) -> Any:
+        return self.call(groups, lr=self.lr, weight_decay=self.weight_decay, fused=fused, bf16=bf16)
+
 
 class Schedule(Component):
     warmup: Share

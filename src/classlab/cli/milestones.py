@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from classlab.display import mark_text
 from classlab.run import Run
 from classlab.terminal import console, show_table
 
@@ -54,4 +55,4 @@ def _attempt(name: str, overrides: list[str]) -> tuple[str, list[str]]:
     mark, accuracy = summary["mark"], summary["test"]["accuracy"]
     result = "done" if mark is None else "pass" if accuracy > mark else "miss"
     scored_on = summary["data"]["name"], "; ".join(summary["caveats"])
-    return result, [*scored_on, "none" if mark is None else f"{100 * mark:g}%", f"{accuracy:.2%}", seconds]
+    return result, [*scored_on, "none" if mark is None else mark_text(mark), f"{accuracy:.2%}", seconds]

@@ -94,9 +94,7 @@ def build_optimizer(model: Classifier, stage: Stage, recipe: Recipe, precision: 
         raise ClasslabError(f"{recipe.model.name} has no linear head to train alone. Use strategy=full.")
     # fp16 may skip the first step, which would leave fused SGD's momentum uninitialised.
     fused = precision != "fp16" and not config.arguments.get("foreach")
-    optimizer = config.call(
-        groups, lr=config.lr, weight_decay=config.weight_decay, fused=fused, bf16=precision == "bf16"
-    )
+    optimizer = config.build(groups, fused, bf16=precision == "bf16")
     for group in optimizer.param_groups:  # only now, since a user's optimizer may change the groups or their rates
         group["peak_lr"] = float(group["lr"])
     return optimizer
